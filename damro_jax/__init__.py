@@ -1,0 +1,24 @@
+"""DAMRO: contrastive decoding against object hallucination in vision-language models."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `--help` and scoring start without JAX.
+_HOMES = {
+    "DamroError": "errors",
+    "Decoding": "methods",
+    "Method": "methods",
+    "Model": "model",
+    "Request": "requests",
+    "Result": "requests",
+    "load": "model",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

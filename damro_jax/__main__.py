@@ -1,0 +1,3 @@
+from damro_jax.cli import main
+
+main()
