@@ -1,0 +1,1 @@
+"""The steps of conversion that need PyTorch: `python -m convert --help`."""
