@@ -1,0 +1,1 @@
+"""What is made of answers and attention: statistics, comparisons and reports."""

@@ -1,0 +1,134 @@
+"""The one reader of question and answer files: JSON lines, or one JSON array."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from damro_jax.errors import DamroError
+from damro_jax.files import parse_json, read_text
+
+T = TypeVar("T")
+S = TypeVar("S")
+MAX_PROBLEMS_SHOWN = 20
+WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:\.0+)?")
+LABELS = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
+
+
+def quoted(value: Any, limit: int = 70) -> str:
+    """A user's value, fit for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def id_key(value: Any) -> str:
+    """One spelling for 7, 7.0, "7" and "007"."""
+    text = str(value).strip()
+    number = WHOLE_NUMBER.fullmatch(text)
+    return number[1] if number else text
+
+
+class Problems:
+    """Collects what is wrong with the input, so that the user sees all of it at once."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def add(self, message: str) -> None:
+        self.found.append(message)
+
+    def each(self, convert: Callable[[S], T], items: Iterable[S]) -> list[T]:
+        """Convert the items that can be converted, and note the others."""
+        converted = []
+        for item in items:
+            try:
+                converted.append(convert(item))
+            except DamroError as error:
+                self.add(str(error))
+        return converted
+
+    def check(self) -> None:
+        if len(self.found) == 1:
+            raise DamroError(self.found[0])
+        if self.found:
+            shown = self.found[:MAX_PROBLEMS_SHOWN]
+            more = [f"and {len(self.found) - len(shown)} more"] if len(self.found) > len(shown) else []
+            raise DamroError("\n  ".join([f"{len(self.found)} problems in the input:", *shown, *more]))
+
+
+class Record(NamedTuple):
+    where: str
+    """The file and line, for messages."""
+    fields: dict[str, Any]
+    """With keys in lower case, and without nulls."""
+
+    def key(self, *names: str) -> str | None:
+        """The first of the names that the record has."""
+        for name in names:
+            if name in self.fields:
+                return name
+        return None
+
+    def value(self, *names: str) -> Any:
+        if name := self.key(*names):
+            return self.fields[name]
+        raise DamroError(f"{self.where}: no {' or '.join(map(repr, names))} among its keys {quoted(list(self.fields))}")
+
+    def text(self, *names: str, empty: bool = False) -> str:
+        value = self.value(*names)
+        if not isinstance(value, str) or not (empty or value.strip()):
+            raise DamroError(f"{self.where}: {self.key(*names)!r} must be text, not {quoted(value)}")
+        return value if empty else value.strip()
+
+    def id(self, *names: str) -> Any:
+        """The id as it is written, or None."""
+        value = self.fields.get(self.key(*names) or "")
+        if isinstance(value, bool | list | dict):
+            raise DamroError(f"{self.where}: {self.key(*names)!r} must be a number or text, not {quoted(value)}")
+        return None if value == "" else value
+
+    def label(self, *names: str) -> str:
+        value = self.value(*names)
+        label = LABELS.get(str(value).strip().rstrip(".").lower())
+        if label is None:
+            raise DamroError(f"{self.where}: {self.key(*names)!r} must be yes or no, not {quoted(value)}")
+        return label
+
+
+def read_records(path: Path, problems: Problems) -> list[Record]:
+    """The readable records. Bad lines, and a file that cannot be read at all, go to `problems`."""
+    try:
+        text = read_text(path)
+        if text.lstrip().startswith("["):
+            entries = [(f"{path}: entry {n}", value) for n, value in enumerate(parse_json(text, path), 1)]
+        else:
+            entries = problems.each(_parse_line, numbered_lines(text, path))
+    except DamroError as error:
+        problems.add(str(error))
+        return []
+    if text.strip() in ("", "[]"):
+        problems.add(f"{path}: is empty")
+    return problems.each(_as_record, entries)
+
+
+def numbered_lines(text: str, path: Path) -> list[tuple[str, str]]:
+    """Each line that is not blank, after its place. Only a newline ends one: answers may hold other separators."""
+    name = str(path)
+    return [(f"{name}:{number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _parse_line(placed: tuple[str, str]) -> tuple[str, Any]:
+    where, line = placed
+    try:
+        return where, json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too large or too deeply nested")
+        raise DamroError(f"{where}: not one JSON object on a line ({reason}): {quoted(line, 40)}") from None
+
+
+def _as_record(placed: tuple[str, Any]) -> Record:
+    where, value = placed
+    if not isinstance(value, dict):
+        raise DamroError(f"{where}: expected a JSON object, not {quoted(value)}")
+    return Record(where, {key.strip().lower(): field for key, field in value.items() if field is not None})
