@@ -32,6 +32,8 @@ class Encoded:
     """[tiles, patches, width]: what the connector reads. InstructBLIP's start with CLS; LLaVA's leave it out."""
     saliency: Tensor
     """[grid * grid]: the scores that rank the whole-image tile's tokens."""
+    features: Tensor | None
+    """[tiles, tokens, decoder width]. None for InstructBLIP, where they depend on the prompt."""
 
     def outliers(self, count: int) -> list[int]:
         return self.saliency.argsort(descending=True, stable=True)[:count].tolist()
@@ -111,7 +113,9 @@ class Reference:
             final = self.tower(pixel_values=pixels).last_hidden_state
         states = kept["output"][:, 1:] if self.kind.startswith("llava") else final
         whole_tiles = torch.stack([normed[0] for normed in kept["normed"].split(counts)])
-        return list(map(Encoded, pictures, states.split(counts), self.saliency(layer.self_attn, whole_tiles)))
+        features = [None] * len(counts) if self.kind == "instructblip" else self.project(states).split(counts)
+        saliency = self.saliency(layer.self_attn, whole_tiles)
+        return list(map(Encoded, pictures, states.split(counts), saliency, features))
 
     def saliency(self, attention: Any, normed: Tensor) -> Tensor:
         """[pictures, tokens], from the input of the layer that ranks them."""
@@ -152,7 +156,7 @@ class Reference:
 
     def whole(self, seen: Encoded, prompt: str) -> Branch:
         """Every image token."""
-        features = self.project(seen.states, prompt)
+        features = self.project(seen.states, prompt) if seen.features is None else seen.features
         if self.kind == "idefics3":
             return self.splice(self.inputs.ids(prompt, seen.tiles.grid), list(features.roll(-1, 0)))
         if self.kind != "llava_next":
@@ -163,14 +167,17 @@ class Reference:
 
     def picked(self, seen: Encoded, prompt: str, indices: Sequence[int]) -> Branch:
         """Only these tokens of the whole-image tile, in this order."""
-        chosen = torch.as_tensor(indices, device=self.device)
-        if self.kind == "instructblip":
-            tokens = self.project(seen.states[:1, chosen if self.released_indexing else chosen + 1], prompt)[0]
+        if seen.features is None:
+            tokens = self.project(self.picked_states(seen, indices), prompt)[0]
         else:
-            tokens = self.project(seen.states[:1])[0, chosen]
+            tokens = seen.features[0, torch.as_tensor(indices)]
         if self.kind == "llava_next":
             tokens = torch.cat([tokens, self.model.model.image_newline[None]])
         return self.splice(self.inputs.ids(prompt), [tokens])
+
+    def picked_states(self, seen: Encoded, indices: Sequence[int]) -> Tensor:
+        """InstructBLIP's states start with CLS, which the released code forgets to step over."""
+        return seen.states[:1, torch.as_tensor(indices) + (0 if self.released_indexing else 1)]
 
     def blind(self, prompt: str) -> Branch:
         """The (untiled) prompt with its image tokens removed."""

@@ -1,0 +1,99 @@
+"""Time damro-jax, and PyTorch on the same weights and inputs. Full size on an accelerator; smaller on a CPU."""
+
+import json
+import os
+import platform
+import tempfile
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from damro_jax.cli import Parser, run
+from damro_jax.errors import DamroError
+
+FORMAT_VERSION = 1
+FAMILIES = ("llava-next", "instructblip", "smolvlm")
+# Name: the function that measures it, and its arguments.
+WORKLOADS: dict[str, tuple[str, ...]] = {
+    "conversation": ("workloads:conversation",),
+    "pope": ("workloads:pope",),
+    "captions": ("workloads:captions",),
+    "conversation-int8": ("workloads:conversation", "llava", "int8"),
+    "conversation-cost": ("workloads:conversation_cost",),
+    "captions-cost": ("workloads:captions_cost",),
+    **{f"{family}-{task}": (f"workloads:{task}", family) for family in FAMILIES for task in ("pope", "conversation")},
+    "methods": ("workloads:methods",),
+    "grid": ("workloads:grid",),
+    "scaling": ("workloads:scaling",),
+    "startup": ("commands:startup",),
+    "loading": ("commands:loading",),
+    "scoring": ("commands:scoring",),
+    "study": ("commands:study",),
+    "inspect": ("commands:inspect",),
+}
+
+
+def count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+    return int(text)
+
+
+def parse(argv: Sequence[str]) -> Namespace:
+    parser = Parser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"all, or of: {', '.join(WORKLOADS)} (default: the first 3)")
+    add("--layers", type=count, metavar="N", help="decoder layers, with the ViT cut to match (default: 32; 4 on a CPU)")
+    add("--images", type=count, metavar="N", help="default: 500; on a CPU, by workload")
+    add("--tokens", type=partial(count, least=2), metavar="N", help="a conversation's length (default: 256; CPU 128)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: 16-bit; SmolVLM on a CPU, float32")
+    add("--baselines", nargs="+", choices=("released", "tuned", "cached", "none"), help="default: all; CPU, released")
+    add("--sample", type=count, metavar="N", help="time the baselines on the first N requests")
+    add("--repeats", type=count, metavar="N", help="warm runs, of which the median counts (default: 3; 1 on a CPU)")
+    add("--pope", type=Path, metavar="DIR", help="take the questions from the coco_pope_*.jsonl files in DIR")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--trace", type=Path, metavar="DIR", help="profile one more warm run, for Perfetto or XProf")
+    options = parser.parse_args(argv)
+    if unknown := [name for name in options.workloads if name not in ("all", *WORKLOADS)]:
+        parser.error(f"unknown workload {unknown[0]!r}")
+    options.workloads = list(WORKLOADS) if "all" in options.workloads else options.workloads or list(WORKLOADS)[:3]
+    if options.json and not options.json.parent.is_dir():
+        raise DamroError(f"--json: {options.json.parent} is not a folder")
+    return options
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(argv)
+    from pkgutil import resolve_name
+
+    from rich.console import Console
+
+    from benchmarks.bench import Bench
+    from benchmarks.timing import isolated
+
+    console = Console(markup=False, highlight=False, width=120)
+    ceilings = isolated("benchmarks.ceilings:measure")
+    machine = ceilings | {"cores": os.cpu_count(), "processor": platform.machine()}
+    versions = {name: version(name) for name in ("damro-jax", "jax", "flax", "torch", "transformers")}
+    console.print(
+        f"{ceilings['devices']} x {ceilings['device']}, {machine['cores']} cores. Ceilings: "
+        f"{ceilings['flops']['bfloat16'] / 1e12:.3g} TFLOP/s in 16 bits, {ceilings['flops']['float32'] / 1e12:.3g} in "
+        f"float32, {ceilings['bandwidth'] / 1e9:.0f} GB/s"
+    )
+    results: dict[str, object] = {}
+    with tempfile.TemporaryDirectory(prefix="damro-benchmarks-") as scratch:
+        for name in options.workloads:
+            function, *arguments = WORKLOADS[name]
+            measure: Callable = resolve_name(f"benchmarks.{function}")
+            outcome = measure(Bench(options, ceilings, Path(scratch), name), *arguments)
+            outcome.show(name, console)
+            results[name] = outcome.as_json()
+            if options.json:
+                record = {"format_version": FORMAT_VERSION, "machine": machine, "versions": versions}
+                options.json.write_text(json.dumps(record | {"workloads": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,74 @@
+"""One benchmark run: its options, its device, and sizes that suit that device."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.inputs import Job
+from benchmarks.report import Figure
+from benchmarks.subjects import FULL_SIZE, SMOLVLM, VICUNA_7B, Subject, random_subject
+from benchmarks.timing import Timing, isolated
+
+
+@dataclass(frozen=True)
+class Bench:
+    options: Namespace
+    ceilings: dict[str, Any]
+    scratch: Path
+    workload: str
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.ceilings["platform"] == "cpu"
+
+    def size(self, option: str, *, cpu: Any, accelerator: Any) -> Any:
+        """The option's value, or this workload's default for the device."""
+        return getattr(self.options, option) or (cpu if self.on_cpu else accelerator)
+
+    def on_h100(self, target: float | None) -> float | None:
+        """Targets in seconds hold only for the full size on one H100."""
+        resized = any(getattr(self.options, name) for name in ("layers", "images", "tokens", "dtype"))
+        return target if "H100" in self.ceilings["device"] and self.ceilings["devices"] == 1 and not resized else None
+
+    def subject(self, family: str, cpu_layers: int = 4) -> Subject:
+        half = "float16" if self.ceilings["platform"] == "gpu" else "bfloat16"
+        if family == "smolvlm":
+            dtype = self.size("dtype", cpu="float32", accelerator="bfloat16")
+            return Subject(family, SMOLVLM, FULL_SIZE[family], dtype, random=False)
+        layers = self.size("layers", cpu=cpu_layers, accelerator=VICUNA_7B.layers)
+        return random_subject(family, layers, self.options.dtype or half, self.scratch / family)
+
+    def ours(self, subject: Subject, *jobs: Job) -> list[Timing]:
+        trace = self.options.trace and self.options.trace / self.workload
+        repeats = self.size("repeats", cpu=1, accelerator=3)
+        return isolated("benchmarks.ours:time_jobs", subject, list(jobs), repeats, trace)
+
+    def baselines(self, subject: Subject, job: Job, samples: dict[str, int]) -> list[Timing]:
+        default = ["released", "tuned", "cached"] if self.ceilings["platform"] == "gpu" else ["none"]
+        names = self.size("baselines", cpu=["released"], accelerator=default)
+        chosen = {name: self.options.sample or count for name, count in samples.items() if name in names}
+        device = "cuda" if self.ceilings["platform"] == "gpu" else "cpu"
+        return isolated("benchmarks.baselines:time_baselines", subject, job, chosen, device) if chosen else []
+
+    def speedups(
+        self, ours: Timing, baselines: list[Timing], *, released: float | None = None, tuned: float | None = None
+    ) -> list[Figure]:
+        """The target against `released` is for a CPU, and that against `tuned` for a GPU."""
+        targets = {"released": released} if self.on_cpu else {"tuned": tuned}
+        return [
+            Figure(f"against {each.name}", each.warm / ours.warm, "x", targets.get(each.name)) for each in baselines
+        ]
+
+    def efficiency(self, subject: Subject, ours: Timing, padding: float | None = None) -> list[Figure]:
+        count = ours.counters
+        rate = subject.flops(count["tiles"], count["prefill_tokens"], count["decode_tokens"]) / ours.warm
+        real, slots = (count[f"prefill_{kind}"] + count[f"decode_{kind}"] for kind in ("tokens", "slots"))
+        return [
+            Figure("useful arithmetic", rate / 1e12, "TFLOP/s"),
+            Figure(
+                "  of the ceiling", 100 * rate / self.ceilings["flops"][subject.dtype] / self.ceilings["devices"], "%"
+            ),
+            Figure("padding", 100 * (1 - real / slots), "% of tokens", at_most=padding),
+            Figure("compiled when warm", count["warm_compiles"], "programs", at_most=0),
+        ]

@@ -1,0 +1,43 @@
+"""What a measurement holds, and the fresh process that each one runs in."""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    work: str
+    warm: float
+    """Seconds for the whole job; scaled up from `work` where that is a sample."""
+    cold: float | None = None
+    """The first run, with nothing compiled."""
+    peak_bytes: int | None = None
+    """Of the accelerator, or of the process on a CPU."""
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+def seconds(call: Callable[..., Any], *args: Any, **keywords: Any) -> float:
+    start = time.perf_counter()
+    call(*args, **keywords)
+    return time.perf_counter() - start
+
+
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def call_by_name(name: str, *args: Any) -> Any:
+    return resolve_name(name)(*args)
+
+
+def isolated(name: str, *args: Any) -> Any:
+    """Call `module:function` in a new process, so that JAX and PyTorch never share memory or threads."""
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        return pool.submit(call_by_name, name, *args).result()

@@ -1,0 +1,124 @@
+"""The workloads that generate, with their sizes and targets."""
+
+from dataclasses import replace
+from itertools import product
+
+from benchmarks.bench import Bench
+from benchmarks.inputs import Job, caption_job, conversation_job, pope_job
+from benchmarks.report import Figure, Outcome
+
+ORIGINAL = [{"method": "original"}]
+
+
+def questions(bench: Bench, family: str, images: int) -> Job:
+    suffix = " Please answer yes or no." if family == "smolvlm" else " Please answer this question with one word."
+    return pope_job(bench.scratch, images, suffix, bench.options.pope)
+
+
+def conversation(bench: Bench, family: str = "llava", quantize: str | None = None) -> Outcome:
+    subject = bench.subject(family)
+    tokens = bench.size("tokens", cpu=256 if family == "smolvlm" else 128, accelerator=256)
+    job = conversation_job(bench.scratch, tokens)
+    subject, unquantized = replace(subject, quantize=quantize), subject
+    ours, start = bench.ours(subject, job, replace(job, name="first token", lengths=[1]))
+    baselines = bench.baselines(unquantized, job, {"released": 1, "tuned": 1})
+    milliseconds, released, tuned = {
+        ("llava", None): (5.5, 1.7, 1.2),
+        ("llava", "int8"): (3.2, None, 2),
+        ("smolvlm", None): (None, 2, None),
+    }.get((family, quantize), (None, None, None))
+    step = (ours.warm - start.warm) / (tokens - 1)
+    figures = [
+        Figure("time a token", 1e3 * ours.warm / tokens, "ms", at_most=bench.on_h100(milliseconds)),
+        Figure("  after the first", 1e3 * step, "ms"),
+        Figure("weights read", subject.step_bytes / step / 1e9, "GB/s"),
+        Figure("  of the ceiling", 100 * subject.step_bytes / step / bench.ceilings["bandwidth"], "%"),
+        *bench.speedups(ours, baselines, released=released, tuned=tuned),
+    ]
+    return Outcome(str(subject), [ours, start, *baselines], figures)
+
+
+def pope(bench: Bench, family: str = "llava") -> Outcome:
+    subject = bench.subject(family)
+    cpu_images, cpu_sample, released = {
+        "llava": (8, 6, 12),
+        "llava-next": (3, 2, 12),
+        "instructblip": (8, 18, 3),
+        "smolvlm": (12, 9, 5),
+    }[family]
+    job = questions(bench, family, bench.size("images", cpu=cpu_images, accelerator=500))
+    (ours,) = bench.ours(subject, job)
+    batched = 18 if bench.on_cpu else 18 * (10 if family == "llava-next" else 40)
+    samples = {"released": cpu_sample if bench.on_cpu else 90, "tuned": batched, "cached": 2 * batched}
+    baselines = bench.baselines(subject, job, samples)
+    is_llava = family == "llava"
+    figures = [
+        Figure("warm", ours.warm, "s", at_most=bench.on_h100(15 if is_llava else None)),
+        Figure("compiling", (ours.cold or 0) - ours.warm, "s", at_most=bench.on_h100(90 if is_llava else None)),
+        Figure("rate", len(job.requests) / ours.warm, "questions/s"),
+        *bench.efficiency(subject, ours, padding=10 if is_llava else None),
+        *bench.speedups(ours, baselines, released=released, tuned=8 if is_llava else None),
+    ]
+    return Outcome(str(subject), [ours, *baselines], figures)
+
+
+def captions(bench: Bench) -> Outcome:
+    subject, job = bench.subject("llava"), caption_job(bench.scratch, bench.size("images", cpu=16, accelerator=500))
+    (ours,) = bench.ours(subject, job)
+    baselines = bench.baselines(subject, job, {"released": 2 if bench.on_cpu else 4, "tuned": len(job.requests)})
+    figures = [
+        Figure("warm", ours.warm, "s", at_most=bench.on_h100(22)),
+        Figure("rate", sum(job.lengths) / ours.warm, "tokens/s"),
+        *bench.efficiency(subject, ours),
+        *bench.speedups(ours, baselines, released=5, tuned=2),
+    ]
+    return Outcome(str(subject), [ours, *baselines], figures)
+
+
+def relative_cost(bench: Bench, base: Job, others: list[tuple[Job, float]]) -> Outcome:
+    """Each of `others` over `base`, against its limit."""
+    subject = bench.subject("llava")
+    first, *rest = bench.ours(subject, base, *(job for job, _ in others))
+    figures = [
+        Figure(f"{timing.name} over {first.name}", timing.warm / first.warm, "x", at_most=limit)
+        for timing, (_, limit) in zip(rest, others, strict=True)
+    ]
+    return Outcome(str(subject), [first, *rest], figures)
+
+
+def conversation_cost(bench: Bench) -> Outcome:
+    job = conversation_job(bench.scratch, bench.size("tokens", cpu=128, accelerator=256))
+    return relative_cost(bench, replace(job, name="original", decodings=ORIGINAL), [(job, 1.10)])
+
+
+def captions_cost(bench: Bench) -> Outcome:
+    job = caption_job(bench.scratch, bench.size("images", cpu=4, accelerator=500))
+    return relative_cost(bench, replace(job, name="original", decodings=ORIGINAL), [(job, 1.25)])
+
+
+def methods(bench: Bench) -> Outcome:
+    job = questions(bench, "llava", bench.size("images", cpu=4, accelerator=500))
+    four = [{"method": name} for name in ("original", "vcd", "m3id", "damro")]
+    return relative_cost(bench, job, [(replace(job, name="four methods", decodings=four), 2.3)])
+
+
+def grid(bench: Bench) -> Outcome:
+    job = questions(bench, "llava", bench.size("images", cpu=3, accelerator=500))
+    points = product((0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0), (0.05, 0.1, 0.2))
+    swept = replace(job, name="8x3 grid", decodings=[{"alpha": alpha, "beta": beta} for alpha, beta in points])
+    expected = replace(swept, name="8x3 grid, expected only", lengths=[1] * len(job.lengths))
+    return relative_cost(bench, job, [(swept, 1.5), (expected, 1.05)])
+
+
+def scaling(bench: Bench) -> Outcome:
+    """The smaller run must already fill a batch, or the larger one rightly takes more memory."""
+    images = bench.size("images", cpu=4, accelerator=100)
+    subject = bench.subject("llava", cpu_layers=1)
+    large = replace(questions(bench, "llava", 10 * images), name="ten times")
+    small, large_run = bench.ours(subject, questions(bench, "llava", images), large)
+    assert small.peak_bytes and large_run.peak_bytes
+    figures = [
+        Figure("time (10x, within 5%)", large_run.warm / small.warm, "x", at_most=10.5),
+        Figure("peak memory (the same, within 5%)", large_run.peak_bytes / small.peak_bytes, "x", at_most=1.05),
+    ]
+    return Outcome(str(subject), [small, large_run], figures)
