@@ -8,6 +8,7 @@ import numpy as np
 from PIL.Image import Image
 
 Picture = str | PathLike[str] | Image
+StopReason = Literal["eos", "length", "context"]
 
 
 class Request(NamedTuple):
@@ -24,7 +25,8 @@ class Result:
     """Of each token, under the final distribution."""
     outlier_indices: list[int]
     """The image tokens that the method singled out, best first; empty where it singles out none."""
-    stop_reason: Literal["eos", "length", "context"]
+    stop_reason: StopReason | None
+    """None while a streamed answer is still growing."""
     yes_no: tuple[float, float] = field(default=(0.0, 0.0), compare=False, repr=False)
     """The probability that the first token spells yes, and no, under the final distribution."""
     saliency: np.ndarray | None = field(default=None, compare=False, repr=False)

@@ -1,0 +1,52 @@
+"""Products with a weight matrix, in the form that each platform runs fastest."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+# Up to here a CPU product is bound by reading the weights.
+FEW_ROWS = 128
+# Weight rows widened at a time: small enough to stay in a core's cache.
+WIDENED_ROWS = 128
+
+
+def platform() -> str:
+    return jax.default_backend()
+
+
+def einsum(subscripts: str, left: Array, right: Array, out: jnp.dtype = jnp.float32) -> Array:
+    # Float32 would otherwise mean TF32 on a GPU and bfloat16 on a TPU.
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=out)
+
+
+def project(x: Float[Array, "*rows D"], weight: Shaped[Array, "F D"], *, rounded: bool = True) -> Array:
+    """`x @ weight.T` as float32. With `rounded`, an accelerator passes the result through x's type, to save traffic."""
+    if platform() != "cpu":
+        out = x.dtype if rounded else jnp.float32
+        return einsum("...d,fd->...f", x, weight.astype(x.dtype), out).astype(jnp.float32)
+    rows = x.reshape(-1, x.shape[-1])
+    native = weight.dtype in (jnp.float32, jnp.bfloat16)
+    return (_on_cpu if native else _widened_on_cpu)(rows, weight).reshape(*x.shape[:-1], -1)
+
+
+def _on_cpu(rows: Array, weight: Array) -> Array:
+    if len(rows) > FEW_ROWS:
+        return einsum("td,fd->tf", rows, weight)
+    # XLA repacks the right operand on every call, so the weights go on the left; the barrier keeps them there.
+    # A single row would make it widen all the weights first.
+    padded = jnp.pad(rows, ((0, len(rows) == 1), (0, 0)))
+    product = lax.dot_general(weight, padded, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+    return lax.optimization_barrier(product).T[: len(rows)]
+
+
+def _widened_on_cpu(rows: Array, weight: Array) -> Array:
+    """Float16 and int8 have no CPU kernel, and XLA would keep a widened copy of every weight beside the loop."""
+    wide = jnp.bfloat16 if rows.dtype == jnp.bfloat16 else jnp.float32
+    rows = rows.astype(wide)
+    blocks = weight.reshape(-1, math.gcd(len(weight), WIDENED_ROWS), weight.shape[1])
+    products = lax.map(lambda block: _on_cpu(rows, block.astype(wide)), blocks)
+    return products.swapaxes(0, 1).reshape(len(rows), -1)
