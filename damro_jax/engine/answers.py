@@ -1,0 +1,54 @@
+"""The host's side of a job in flight: it takes the device's draws and makes results of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from damro_jax.engine.jobs import Job, JobMaker, Row
+from damro_jax.engine.sampling import Draw, Status
+from damro_jax.errors import DamroError
+from damro_jax.images import picture_name
+from damro_jax.requests import Result
+
+
+@dataclass
+class Flight:
+    job: Job
+    age: int = 0
+    """Steps since it took its slot, each of which holds a place in the ring."""
+    saliency: np.ndarray | None = None
+    orders: dict[int, np.ndarray] | None = None
+
+    @property
+    def unfinished(self) -> list[Row]:
+        return [row for row in self.job.rows if not row.stop_reason]
+
+    def take(self, draws: Draw) -> list[Row]:
+        """Append [steps, rows] draws, and return the rows that they touched."""
+        steps, numbers = np.nonzero(draws.status)
+        columns = (x[steps, numbers].tolist() for x in draws[:3])
+        for step, number, token, logprob, status in zip(steps.tolist(), numbers.tolist(), *columns, strict=True):
+            row = self.job.rows[number]
+            if status == Status.NOT_FINITE:
+                raise DamroError(
+                    f"non-finite logits for {picture_name(self.job.picture)} at token {len(row.tokens) + 1}; "
+                    "the weights are damaged or overflow their type: try --dtype bfloat16 or float32"
+                )
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            if draws.observed:
+                row.observed.append({name: np.array(value[step, number]) for name, value in draws.observed.items()})
+            if status != Status.GOING:
+                row.stop_reason = "eos" if status == Status.ENDED else "context" if row.cut_by_context else "length"
+        return [self.job.rows[number] for number in dict.fromkeys(numbers.tolist())]
+
+    def results(self, row: Row, maker: JobMaker) -> Iterator[tuple[int, int, Result]]:
+        assert self.orders is not None
+        ranked = [self.orders[source][:shown] for source, shown in maker.views[row.decoding] if source in self.orders]
+        text, outliers = maker.processor.tokenizer.decode(row.tokens).strip(), ranked[-1].tolist() if ranked else []
+        observed = jax.tree.map(lambda *steps: np.stack(steps), *row.observed) if row.observed else {}
+        for request in row.requests:
+            lists = list(row.tokens), list(row.logprobs), list(outliers)
+            yield request, row.decoding, Result(text, *lists, row.stop_reason, row.yes_no, self.saliency, observed)

@@ -1,0 +1,139 @@
+"""Shapes for a set of jobs. They come from short ladders, so that few programs are ever compiled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from damro_jax.engine.jobs import Job
+from damro_jax.errors import DamroError
+from damro_jax.models.config import DecoderConfig
+
+# Steps that a cache has room for, in the order that it grows. Every rung is another compiled loop, and every unused
+# step is read in vain: many images want close rungs, and a conversation wants few.
+SHORT_RUNGS = (8, 32)
+LONG_RUNGS = (64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
+FEW_JOBS_RUNGS = (256, 1024, 8192)
+FEW_JOBS = 4
+# The batch is sized so that answers of this length fit; a longer one moves to a smaller batch if memory is short.
+EXPECTED_STEPS = 256
+# Past this many tokens a step, a device gains nothing from more.
+MOST_LANES = {"cpu": 64, "gpu": 512, "tpu": 512}
+PREFILL_TOKENS = {"cpu": 1, "gpu": 4500, "tpu": 2200}
+MEMORY_SHARE = 0.85
+
+
+def bucket(count: int) -> int:
+    """Round up to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power > 2 and count <= power * 3 // 4 else power
+
+
+def bucket_below(count: int) -> int:
+    power = 1 << count.bit_length() - 1
+    return power * 3 // 2 if count >= power * 3 // 2 else power
+
+
+def fine_bucket(tokens: int) -> int:
+    """Round up by 32 tokens, or a sixteenth, at most."""
+    return tokens + -tokens % max(32, (1 << tokens.bit_length() - 1) // 16)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    platform: str
+    shards: int
+    """Devices along the data axis."""
+    model_shards: int
+    free_bytes: int
+    """On each device."""
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Counts of images are for each device along the data axis."""
+
+    shards: int
+    batch: int
+    """Images in a prefill."""
+    slots: int
+    tokens: int
+    rows: int
+    leaves: int
+    lanes: int
+    rungs: tuple[int, ...]
+    """An answer that outgrows the last goes on in a later, smaller batch. Empty if no answer passes one token."""
+    device_bytes: int
+
+    def places(self, count: int) -> np.ndarray:
+        """Where in a batch each of its jobs lies."""
+        return np.arange(count) % self.shards * self.batch + np.arange(count) // self.shards
+
+
+def alike(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Runs of jobs, largest first, that can share a pool without much padding."""
+    by_width: list[list[Job]] = []
+    for job in sorted(jobs, key=lambda job: -job.branch_count):
+        if not by_width or 3 * job.branch_count < by_width[-1][0].branch_count:
+            by_width.append([])
+        by_width[-1].append(job)
+    for wide in by_width:
+        run: list[Job] = []
+        for job in sorted(wide, key=lambda job: -len(job.tree.items)):
+            if run and 2 * len(job.tree.items) + 256 < len(run[0].tree.items):
+                yield run
+                run = []
+            run.append(job)
+        yield run
+
+
+def make_plan(
+    jobs: Sequence[Job], config: DecoderConfig, hardware: Hardware, *, short: bool, batch_size: int | None
+) -> Plan:
+    few = len(jobs) <= FEW_JOBS
+    longest = max(len(job.tree.items) for job in jobs)
+    tokens = max(fine_bucket(longest), 128 * bucket(-(-longest // 128))) if few else fine_bucket(longest)
+    rows, leaves = bucket(max(len(job.rows) for job in jobs)), bucket(max(len(job.leaves) for job in jobs))
+    # Short answers mostly agree, and so share lanes; long ones soon part.
+    lanes = max(min(job.branch_count, 2 * len(job.leaves)) if short else job.branch_count for job in jobs)
+    lanes = lanes + -lanes % 4 if lanes > 4 else lanes
+    needed = max(row.limit - len(row.tokens) for job in jobs for row in job.rows) - 1
+    written = max(len(row.tokens) for job in jobs for row in job.rows)
+    ladder = SHORT_RUNGS if short else FEW_JOBS_RUNGS if few else LONG_RUNGS
+    enough = next((rung for rung in ladder if rung >= min(needed, max(EXPECTED_STEPS, 2 * written))), ladder[-1])
+
+    split = hardware.model_shards if config.kv_heads % hardware.model_shards == 0 else 1
+    layer_entry = 2 * config.kv_heads * config.head_width * hardware.itemsize // split
+    entry = layer_entry * config.num_hidden_layers
+
+    def slot_bytes(steps: int) -> int:
+        scores = 8 * lanes * config.num_attention_heads // split
+        sampling = 4 * config.vocab_size * (lanes + 4 * rows)
+        return (tokens + lanes * steps) * (entry + 2 * layer_entry + scores + 8 * rows) + sampling
+
+    def prefill_bytes(images: int) -> int:
+        activations = 4 * (4 * config.hidden_size + 4 * config.intermediate_size // hardware.model_shards)
+        scores = 8 * 256 * config.num_attention_heads // split
+        # One batch is being read while the one before it is written to its slots.
+        return images * (tokens * (2 * entry + activations + scores) + 4 * config.vocab_size * (leaves + 4 * rows))
+
+    budget = int(MEMORY_SHARE * hardware.free_bytes)
+    share = -(-len(jobs) // hardware.shards)
+    asked = min(-(-batch_size // hardware.shards), bucket(share)) if batch_size else None
+    batch = bucket_below(
+        max(1, min(PREFILL_TOKENS[hardware.platform] // tokens, share, asked or share, budget // prefill_bytes(4)))
+    )
+    room = budget - prefill_bytes(batch)
+    fitting = [rung for rung in ladder if rung <= enough and slot_bytes(rung) * (asked or batch) <= room]
+    if not fitting:
+        need = prefill_bytes(batch) + slot_bytes(ladder[0]) * (asked or batch)
+        advice = "lower --batch-size" if asked and asked > 1 else "try --quantize int8, or --mesh to split the model"
+        raise DamroError(
+            f"too little memory: a batch needs {need / 1e9:.1f} GB and {budget / 1e9:.1f} GB is free; {advice}"
+        )
+    most = min(room // slot_bytes(fitting[-1]), max(batch, MOST_LANES[hardware.platform] // lanes))
+    slots = min(asked or bucket_below(most), bucket(share))
+    rungs = tuple(rung for rung in ladder if slot_bytes(rung) * slots <= room) if needed else ()
+    used = prefill_bytes(batch) + slots * slot_bytes(fitting[-1])
+    return Plan(hardware.shards, min(batch, slots), slots, tokens, rows, leaves, lanes, rungs, used)

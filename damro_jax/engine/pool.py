@@ -1,0 +1,131 @@
+"""The device's state: a slot for each image in flight, with its cache and the rows that are being answered.
+
+A slot's cache is its tree of prompts, then a ring with room for `lanes` tokens a step. A branch is a mask over it.
+
+    [ tree | step 0: lane 0 .. lanes | step 1 | ... ]
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from damro_jax.engine.sampling import Ticket
+from damro_jax.models.decoder import KeyValues
+from damro_jax.models.sharding import constrain, partition
+
+
+class Rows(NamedTuple):
+    """R answers an image, each with a full and a negative branch."""
+
+    tickets: Ticket
+    live: Bool[Array, "B R"]
+    token: Int[Array, "B R"]
+    """Drawn, and not yet read."""
+    count: Int[Array, "B R"]
+    position: Int[Array, "B R 2"]
+    last: Int[Array, "B R 2"]
+    """Where the branch's latest token lies in the cache. Branches that agree on this have the same history."""
+
+
+class Pool(NamedTuple):
+    cache: list[KeyValues]
+    visible: Bool[Array, "B R 2 N"]
+    rows: Rows
+    saliency: Float[Array, "B patches"]
+
+    def constrained(self) -> "Pool":
+        rest = jax.tree.map(lambda x: constrain(x, "images"), self[1:])
+        return Pool([entries.constrained() for entries in self.cache], *rest)
+
+
+def _specs(tree: Any) -> Any:
+    def spec(node: Any) -> Any:
+        return (
+            partition(("images", "heads"), node.keys.shape[1])
+            if isinstance(node, KeyValues)
+            else partition(("images",))
+        )
+
+    return jax.tree.map(spec, tree, is_leaf=lambda node: isinstance(node, KeyValues))
+
+
+def _on_each_shard(function: Any, *trees: Any) -> Any:
+    """Slots never leave their device, so slot numbers count from each device's first."""
+    return jax.shard_map(function, in_specs=_specs(trees), out_specs=_specs(trees[0]), check_vma=False)(*trees)
+
+
+@partial(jax.jit, static_argnames=("slots", "length"))
+def empty_like(batch: Pool, slots: int, length: int) -> Pool:
+    def zeros(x: Array, *tail: int) -> Array:
+        return jnp.zeros((slots, *x.shape[1 : x.ndim - len(tail)], *tail), x.dtype)
+
+    cache = jax.tree.map(lambda x: zeros(x, length, x.shape[-1]), batch.cache)
+    return Pool(cache, zeros(batch.visible, length), *jax.tree.map(zeros, (batch.rows, batch.saliency))).constrained()
+
+
+@partial(jax.jit, donate_argnums=0)
+@jax.named_scope("insert")
+def insert(pool: Pool, batch: Pool, slots: Int[Array, " B"]) -> Pool:
+    """Write freshly prefilled images into the given slots. Padding comes last in a batch and is written first."""
+
+    def write(pool: Pool, batch: Pool, slots: Array) -> Pool:
+        def put(whole: Array, new: Array) -> Array:
+            for index in reversed(range(len(new))):
+                whole = jax.lax.dynamic_update_slice(whole, new[index, None], (slots[index], *[0] * (new.ndim - 1)))
+            return whole
+
+        return jax.tree.map(put, pool, batch)
+
+    unused = pool.visible.shape[-1] - batch.visible.shape[-1]
+    batch = batch._replace(visible=jnp.pad(batch.visible, ((0, 0), (0, 0), (0, 0), (0, unused))))
+    return _on_each_shard(write, pool, batch, slots)
+
+
+@jax.jit
+def _take_slots(tree: Any, slots: Int[Array, " B"]) -> Any:
+    def take(tree: Any, slots: Array) -> Any:
+        return jax.tree.map(lambda x: jnp.take(x, slots, axis=0, mode="clip"), tree)
+
+    return _on_each_shard(take, tree, slots)
+
+
+@partial(jax.jit, static_argnames="axis")
+def _take_entries(tree: Any, entries: Int[Array, " N"], axis: int) -> Any:
+    def take(tree: Any, entries: Array) -> Any:
+        return jax.tree.map(lambda x: jnp.take(x, entries, axis=axis, mode="fill", fill_value=0), tree)
+
+    return jax.shard_map(take, in_specs=(_specs(tree), partition(())), out_specs=_specs(tree), check_vma=False)(
+        tree, entries
+    )
+
+
+def _layer_by_layer(cache: list[KeyValues], change: Any) -> list[KeyValues]:
+    """Each old layer is freed before the next new one is made, so that memory never holds two caches."""
+    for index in range(len(cache)):
+        cache[index] = jax.block_until_ready(change(cache[index]))
+    return cache
+
+
+def keep_slots(pool: Pool, slots: Any) -> Pool:
+    """A smaller pool. The old one is used up."""
+    return Pool(_layer_by_layer(pool.cache, partial(_take_slots, slots=slots)), *_take_slots(pool[1:], slots))
+
+
+def keep_entries(pool: Pool, entries: Any) -> Pool:
+    """A pool whose cache holds these entries of the old one, which is used up; one past its end is empty."""
+    cache = _layer_by_layer(pool.cache, partial(_take_entries, entries=entries, axis=2))
+    visible = _take_entries(pool.visible, entries, axis=3)
+    return Pool(cache, visible, pool.rows._replace(last=_renumber(pool.rows.last, entries)), pool.saliency)
+
+
+@jax.jit
+def _renumber(last: Array, entries: Array) -> Array:
+    return constrain(jnp.argmax(last[..., None] == entries, axis=-1).astype(last.dtype), "images")
+
+
+@jax.jit
+def retire(rows: Rows, slots: Bool[Array, " B"]) -> Rows:
+    return jax.tree.map(lambda x: constrain(x, "images"), rows._replace(live=rows.live & ~slots[:, None]))

@@ -1,0 +1,149 @@
+"""A batch of images from pixels to first tokens: the vision tower once a tile, the decoder once over each tree."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from damro_jax.engine.jobs import SOURCE_ROWS, Source
+from damro_jax.engine.loop import watched_layer
+from damro_jax.engine.pool import Pool, Rows
+from damro_jax.engine.sampling import Draw, Sampler, Status, Ticket, draw
+from damro_jax.methods import Edited, Outliers
+from damro_jax.models import Family
+from damro_jax.models.attention import sees, take_tokens, tree_blocks
+from damro_jax.models.decoder import Head
+from damro_jax.models.sharding import constrain
+
+
+class Batch(NamedTuple):
+    """B images, their trees padded to T tokens and S leaves, and R rows each."""
+
+    tiles: list[Any]
+    """Bytes, [B, side, side, 3] for each tile."""
+    source_keys: dict[int, Any]
+    """[B, 2] for each source that the batch draws on."""
+    connector_ids: Any
+    items: Int[Array, "B T"]
+    positions: Int[Array, "B T"]
+    ends: Int[Array, "B T"]
+    leaves: Int[Array, "B S"]
+    branches: Int[Array, "B R 2"]
+    counts: Int[Array, "B R"]
+    present: Any
+    tickets: Ticket
+
+
+class Opening(NamedTuple):
+    """What the host reads of a prefill."""
+
+    draws: Draw
+    yes_no: Float[Array, "B R 2"]
+    saliency: Float[Array, "B patches"]
+    orders: dict[int, Int[Array, "B patches"]]
+
+
+def _keys(data: Array) -> Array:
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+@partial(jax.jit, static_argnames="view")
+def normalised(tile: Array, normalisation: Any, view: Edited | None = None, keys: Any = None, number: int = 0) -> Array:
+    scale, mean, deviation = normalisation
+    pixels = (tile * scale - mean) / deviation
+    if view:
+        pixels = jax.vmap(lambda image, key: view.edit(image, jax.random.fold_in(key, number)))(pixels, _keys(keys))
+    return constrain(pixels, "images")
+
+
+@partial(jax.jit, static_argnames="view")
+def _ranked(view: Outliers, saliency: Array, keys: Array) -> Array:
+    return constrain(jnp.argsort(-jax.vmap(view.rank)(saliency, _keys(keys))).astype(jnp.int32), "images")
+
+
+@jax.jit
+def _place(x: Array, items: Array, features: Array, source: int) -> Array:
+    row = -1 - items - source * SOURCE_ROWS
+    return constrain(jnp.where(((row >= 0) & (row < SOURCE_ROWS))[..., None], take_tokens(features, row), x), "images")
+
+
+@jax.jit
+def _seen_from_leaves(ends: Array, leaves: Array) -> Array:
+    return constrain(sees(ends, leaves, jnp.broadcast_to(jnp.arange(ends.shape[1]), ends.shape)), "images")
+
+
+@jax.jit
+def _branch_starts(visible: Array, positions: Array, leaves: Array, branches: Array) -> tuple[Array, Array, Array]:
+    last = take_tokens(leaves, branches)
+    starts = take_tokens(visible, branches), take_tokens(positions, last) + 1, last
+    return jax.tree.map(lambda x: constrain(x, "images"), starts)
+
+
+@partial(jax.jit, static_argnames=("sampler", "yes_no_ids"))
+def _first_tokens(
+    head: Head,
+    states: Array,
+    attention: Array | None,
+    saliency: Array,
+    rows: tuple[Array, Ticket, Array, Array],
+    sampler: Sampler,
+    yes_no_ids: tuple[tuple[int, ...], ...],
+) -> tuple[Draw, Array, Array, Array]:
+    branches, tickets, counts, present = rows
+    drawn, logprobs = draw(sampler, head(states), attention, saliency, branches, tickets, counts)
+    drawn = drawn._replace(status=jnp.where(present, drawn.status, Status.IDLE))
+    yes_no = jnp.stack([jnp.exp(logprobs[..., np.array(ids, np.int32)]).sum(axis=-1) for ids in yes_no_ids], axis=-1)
+    return jax.tree.map(lambda x: constrain(x, "images"), (drawn, yes_no, drawn.status == Status.GOING, counts + 1))
+
+
+def embed(
+    network: Family, batch: Batch, sources: Sequence[Source], normalisation: Any
+) -> tuple[Array, Array, dict[int, Array]]:
+    """The trees' embeddings, the images' saliency, and the order in which each ranking source takes its tokens."""
+    x, orders = network.embed(batch.items), {}
+    whole, saliency = network.encode(normalised(batch.tiles[0], normalisation))
+    assert saliency is not None
+    for number, keys in batch.source_keys.items():
+        view = sources[number].view
+        if isinstance(view, Outliers):
+            orders[number] = _ranked(view, saliency, keys)
+            features = network.picked(whole, orders[number], view.count, batch.connector_ids)
+        else:
+            edit = view if isinstance(view, Edited) else None
+            tiles = [
+                network.encode(normalised(tile, normalisation, edit, keys, index), False)[0] if edit or index else whole
+                for index, tile in enumerate(batch.tiles)
+            ]
+            features = network.whole(tiles, batch.connector_ids)
+        x = _place(x, batch.items, features, number)
+    return x, saliency, orders
+
+
+def prefill(
+    network: Family,
+    batch: Batch,
+    sources: Sequence[Source],
+    sampler: Sampler,
+    normalisation: Any,
+    yes_no_ids: tuple[tuple[int, ...], ...],
+    depth: int,
+) -> tuple[Pool, Opening]:
+    """A chain of small programs: a new tree size compiles one decoder layer, not the model."""
+    decoder = network.decoder
+    with jax.profiler.TraceAnnotation("vision"):
+        x, saliency, orders = embed(network, batch, sources, normalisation)
+    with jax.profiler.TraceAnnotation("prefill"):
+        blocks, visible = tree_blocks(batch.ends, depth), _seen_from_leaves(batch.ends, batch.leaves)
+        output = decoder.prefill(x, batch.positions, blocks, batch.leaves, visible, watched_layer(decoder, sampler))
+        attention = output.attention
+        asked = batch.branches, batch.tickets, batch.counts, batch.present
+        drawn, yes_no, live, counts = _first_tokens(
+            decoder.head, output.states, attention, saliency, asked, sampler, yes_no_ids
+        )
+        visible, position, last = _branch_starts(visible, batch.positions, batch.leaves, batch.branches)
+    rows = Rows(batch.tickets, live, drawn.token, counts, position, last)
+    return Pool(output.cache, visible, rows, saliency), Opening(drawn, yes_no, saliency, orders)

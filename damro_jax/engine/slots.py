@@ -1,0 +1,100 @@
+"""The host's handle on a pool: which job is in which slot, and how far the ring has turned."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from damro_jax.engine import pool as device
+from damro_jax.engine.answers import Flight
+from damro_jax.engine.loop import Log, Ring, advance
+from damro_jax.engine.plan import Plan
+from damro_jax.engine.sampling import Sampler
+from damro_jax.models.decoder import Decoder
+from damro_jax.models.sharding import partition
+
+# The most steps in one call of the loop.
+LOG_STEPS = 32
+# The pool shrinks, by this factor, once no more images will come and few enough slots are live.
+SHRINK = 4
+
+
+class Slots:
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+        self.plan, self.mesh = plan, mesh
+        self.ring, self.cursor = Ring(plan.tokens, plan.lanes, plan.rungs[0]), 0
+        self.flights: list[list[Flight | None]] = [[None] * plan.slots for _ in range(plan.shards)]
+        self.pool: device.Pool
+
+    def _spread(self, values: object) -> jax.Array:
+        return jax.device_put(np.ravel(values), NamedSharding(self.mesh, partition(("images",), sizes=self.mesh.shape)))
+
+    def live(self) -> list[tuple[int, Flight]]:
+        everyone = (flight for shard in self.flights for flight in shard)
+        return [(slot, flight) for slot, flight in enumerate(everyone) if flight]
+
+    @property
+    def size(self) -> int:
+        return len(self.flights[0])
+
+    @property
+    def has_room(self) -> bool:
+        return all(shard.count(None) >= self.plan.batch for shard in self.flights)
+
+    @property
+    def steps_left(self) -> int:
+        """Before the ring would overwrite the oldest job's first step."""
+        return self.ring.steps - max(flight.age for _, flight in self.live())
+
+    def admit(self, batch: device.Pool, flights: list[Flight]) -> None:
+        plan = self.plan
+        targets = [[slot for slot, flight in enumerate(shard) if not flight][: plan.batch] for shard in self.flights]
+        for number, flight in enumerate(flights):
+            self.flights[number % plan.shards][targets[number % plan.shards][number // plan.shards]] = flight
+        with jax.set_mesh(self.mesh):
+            if not hasattr(self, "pool"):
+                self.pool = device.empty_like(batch, self.size * plan.shards, self.ring.end)
+            self.pool = device.insert(self.pool, batch, self._spread(np.int32(targets)))
+
+    def advance(self, decoder: Decoder, sampler: Sampler, steps: int, until_free: int) -> Log:
+        limits = np.int32([self.cursor, min(steps, self.steps_left, LOG_STEPS), until_free])
+        with jax.set_mesh(self.mesh), jax.profiler.TraceAnnotation("decode"):
+            self.pool, log = advance(decoder, self.pool, *limits, sampler=sampler, ring=self.ring, log_steps=LOG_STEPS)
+        return log
+
+    def turn(self, steps: int) -> None:
+        """Count the steps that were run, and free the slots that they finished."""
+        self.cursor = (self.cursor + steps) % self.ring.steps
+        for _, flight in self.live():
+            flight.age += steps
+        self.flights = [
+            [flight if flight and flight.unfinished else None for flight in shard] for shard in self.flights
+        ]
+
+    def grow(self, steps: int) -> None:
+        """Unroll the ring, oldest step first, into a longer one."""
+        old, new = self.ring, self.ring._replace(steps=steps)
+        unrolled = np.roll(np.arange(old.start, old.end), -self.cursor * old.lanes)
+        entries = np.concatenate([np.arange(old.start), unrolled, np.full(new.end - old.end, old.end)], dtype=np.int32)
+        with jax.set_mesh(self.mesh):
+            self.pool = device.keep_entries(self.pool, entries)
+        self.ring, self.cursor = new, old.steps
+
+    def evict(self) -> list[Flight]:
+        """Give up the jobs that fill the ring."""
+        full = np.zeros(self.size * self.plan.shards, bool)
+        evicted = []
+        for slot, flight in self.live():
+            if flight.age >= self.ring.steps:
+                full[slot], self.flights[slot // self.size][slot % self.size] = True, None
+                evicted.append(flight)
+        with jax.set_mesh(self.mesh):
+            self.pool = self.pool._replace(rows=device.retire(self.pool.rows, self._spread(full)))
+        return evicted
+
+    def shrink(self) -> None:
+        size = self.size // SHRINK
+        if size and all(self.size - shard.count(None) <= size for shard in self.flights):
+            kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.flights]
+            self.flights = [[shard[slot] for slot in slots] for shard, slots in zip(self.flights, kept, strict=True)]
+            with jax.set_mesh(self.mesh):
+                self.pool = device.keep_slots(self.pool, self._spread(np.int32(kept)))
