@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+DEFAULT_MODEL = "llava-hf/llava-1.5-7b-hf"
 
 # Resolved on first use, so that `--help` and scoring start without JAX.
 _HOMES = {

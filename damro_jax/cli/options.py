@@ -3,10 +3,11 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
+from damro_jax import DEFAULT_MODEL
+
 if TYPE_CHECKING:
     from damro_jax.methods import Decoding
 
-DEFAULT_MODEL = "llava-hf/llava-1.5-7b-hf"
 METHOD_NAMES = ("damro", "original", "vcd", "m3id", "outliers-only", "cutoff-only", "random-tokens")
 METHOD_SETTINGS = ("alpha", "beta", "outliers", "noise_step", "forgetting", "threshold")
 SAMPLING_SETTINGS = ("greedy", "temperature", "top_k", "top_p", "seed", "max_new_tokens")

@@ -1,0 +1,142 @@
+"""Between the hub's tensors and our modules' weights, by way of a family's name table."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from damro_jax.checkpoint.tensors import Stored
+from damro_jax.errors import DamroError
+from damro_jax.models import Family
+from damro_jax.models.layers import Int8Linear
+from damro_jax.models.sharding import partition
+
+Shape = tuple[int, ...]
+Read = Callable[[str, Shape], Any]
+"""A tensor in the hub's layout, by its name and shape."""
+
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+QUANTIZED = ("qkv", "out", "gate_up", "down")
+# Smaller tensors are arranged by NumPy, which is slower but has nothing to compile.
+SMALL_TENSOR = 2**18
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+class Weight(NamedTuple):
+    path: tuple[Any, ...]
+    param: nnx.Param
+    sources: dict[str, Shape]
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.sources.values()))
+
+    @property
+    def quantizable(self) -> bool:
+        return self.path[:2] == ("decoder", "layers") and self.path[3] in QUANTIZED and self.path[4] == "weight"
+
+
+def weights_of(network: Family) -> list[Weight]:
+    found = []
+    for path, param in nnx.iter_graph(network):
+        if not isinstance(param, nnx.Param):
+            continue
+        dotted = ".".join(map(str, path))
+        pattern = _NUMBER.sub("#", dotted)
+        module, _, leaf = pattern.rpartition(".")
+        entry, suffix = (
+            (network.names[pattern], "") if pattern in network.names else (network.names[module], f".{leaf}")
+        )
+        number = "".join(_NUMBER.findall(dotted))
+        names = [name.replace("#", number) + suffix for name in ([entry] if isinstance(entry, str) else entry)]
+        shape = param.get_value().shape
+        rows = param.parts if len(names) > 1 else shape[:1]
+        found.append(Weight(path, param, {name: (n, *shape[1:]) for name, n in zip(names, rows, strict=True)}))
+    return found
+
+
+def hub_name(family: type[Family], name: str) -> str:
+    for pattern, replacement in family.renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def select(network: Family, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Exactly the tensors that the network needs, in loading order."""
+    needed = {name: shape for weight in weights_of(network) for name, shape in weight.sources.items()}
+
+    def refuse(names: list[str], problem: str) -> None:
+        if names:
+            raise DamroError(f"weight {names[0]} {problem}" + (f" (and {len(names) - 1} more)" if names[1:] else ""))
+
+    refuse([name for name in needed if name not in stored], "is missing")
+    extra = [name for name in stored if name not in needed]
+    refuse([name for name in extra if not network.never_reads(name)], "is unknown to this architecture")
+    for name, shape in needed.items():
+        found = stored[name]
+        if found.dtype not in FLOAT_TYPES:
+            refuse([name], f"has type {found.dtype}; quantized checkpoints are not supported")
+        # Some tensors come with leading axes of length one.
+        if found.shape != (1,) * (len(found.shape) - len(shape)) + shape:
+            refuse([name], f"has shape {found.shape}, and the config calls for {shape}")
+    return {name: stored[name] for name in needed}
+
+
+def _fuse(tensors: list[Any], parts: Shape, units: int, dtype: Any, xp: Any = jnp) -> Any:
+    if len(parts) == 1:
+        return tensors[0].astype(dtype)
+    pieces = tensors if len(tensors) > 1 else xp.split(tensors[0], np.cumsum(parts[:-1]))
+    rest = tensors[0].shape[1:]
+    return xp.concatenate([piece.astype(dtype).reshape(units, -1, *rest) for piece in pieces], axis=1).reshape(
+        -1, *rest
+    )
+
+
+_fuse_on_device = jax.jit(_fuse, static_argnums=(1, 2, 3))
+
+
+def _load(weight: Weight, read: Read, dtype: Any, mesh: Mesh) -> jax.Array:
+    param = weight.param
+    sharding = NamedSharding(mesh, partition(param.axes, param.units, mesh.shape))
+    tensors = [read(name, shape).reshape(shape) for name, shape in weight.sources.items()]
+    if weight.size <= SMALL_TENSOR:
+        return jax.device_put(_fuse(list(map(np.asarray, tensors)), param.parts, param.units, dtype, np), sharding)
+    placed = jax.device_put(tensors, sharding)
+    if len(param.parts) == 1 and placed[0].dtype == dtype:
+        return placed[0]
+    return jax.device_put(_fuse_on_device(placed, param.parts, param.units, dtype), sharding)
+
+
+def fill(network: Family, read: Read, dtype: str, mesh: Mesh, quantize: bool) -> None:
+    """Give an abstract network its values, one weight at a time, so that memory holds little besides."""
+    previous = None
+    for weight in weights_of(network):
+        value = _load(weight, read, jnp.dtype(dtype), mesh)
+        weight.param.set_value(value)
+        # A Linear's weight comes after its bias.
+        if quantize and weight.quantizable:
+            layer, name = network.decoder.layers[weight.path[2]], weight.path[3]
+            setattr(layer, name, Int8Linear(getattr(layer, name)))
+            value = getattr(layer, name).weight.get_value()
+            weight.param.get_value().delete()
+        # The device works on one weight while the next is read, and falls no further behind.
+        jax.block_until_ready(previous)
+        previous = value
+    jax.block_until_ready(previous)
+
+
+def unfused(network: Family) -> Iterator[tuple[str, np.ndarray]]:
+    """The network's present weights under the hub's names."""
+    for _, param, sources in weights_of(network):
+        value = np.asarray(param.get_value())
+        if len(param.parts) > 1:
+            by_unit = value.reshape(param.units, -1, *value.shape[1:])
+            pieces = np.split(by_unit, np.cumsum(param.parts[:-1]) // param.units, axis=1)
+            value = np.concatenate([piece.reshape(-1, *value.shape[1:]) for piece in pieces])
+        yield from zip(sources, np.split(value, np.cumsum([shape[0] for shape in sources.values()])[:-1]), strict=True)

@@ -1,0 +1,57 @@
+"""Answer a prompt about a picture. The answer streams to standard output; progress goes to standard error."""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+
+from damro_jax.cli import Parser, options, run
+
+JSON_FIELDS = ("text", "token_ids", "logprobs", "outlier_indices", "stop_reason")
+# What a character decodes to until all its bytes have come.
+UNFINISHED_CHARACTER = "\ufffd"
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(prog="damro generate", description=__doc__)
+    parser.add_argument("--image", required=True, metavar="FILE")
+    parser.add_argument("--prompt", required=True, metavar="TEXT")
+    parser.add_argument("--json", action="store_true", help=f"print one object with {', '.join(JSON_FIELDS)}")
+    options.add_model_options(parser)
+    options.add_decoding_options(parser)
+    args = parser.parse_args(argv)
+
+    from damro_jax.images import read_image
+    from damro_jax.requests import Request
+
+    image = read_image(args.image)
+    image.filename = args.image  # type: ignore[attr-defined]
+    requests, decodings = [Request(image, args.prompt)], [options.decoding_from(args)]
+
+    from damro_jax.checkpoint import open_checkpoint
+    from damro_jax.model import load
+
+    checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
+    checkpoint.check(requests, decodings)
+    started = time.perf_counter()
+    # One picture has no use for a data axis.
+    model = load(checkpoint, **{"mesh": "1x", **options.device_settings(args)})
+    print(f"Loaded {args.model} ({model.dtype}) in {time.perf_counter() - started:.1f} s", file=sys.stderr)
+
+    started, printed = time.perf_counter(), ""
+    for _, _, result in model.run(requests, decodings, partial=not args.json):
+        text = result.text if result.stop_reason else result.text.rstrip(UNFINISHED_CHARACTER)
+        if not args.json and text.startswith(printed):
+            print(text[len(printed) :], end="", flush=True)
+            printed = text
+    if args.json:
+        print(json.dumps({name: getattr(result, name) for name in JSON_FIELDS}), flush=True)
+    else:
+        # Bytes that turn out to be invalid can change text that is already on the screen.
+        print("" if printed == result.text else result.text[len(printed) :], flush=True)
+    seconds = time.perf_counter() - started
+    print(f"{len(result.token_ids)} tokens in {seconds:.1f} s (stop: {result.stop_reason})", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run(main)
