@@ -10,11 +10,15 @@ DEFAULT_MODEL = "llava-hf/llava-1.5-7b-hf"
 _HOMES = {
     "DamroError": "errors",
     "Decoding": "methods",
+    "Evaluation": "evaluation.results",
     "Method": "methods",
     "Model": "model",
     "Request": "requests",
     "Result": "requests",
+    "inspect_attention": "analysis.inspection",
     "load": "model",
+    "run_evaluation": "evaluation.runner",
+    "study_attention": "analysis.study",
 }
 __all__ = list(_HOMES)
 

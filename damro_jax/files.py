@@ -12,6 +12,7 @@ from damro_jax.errors import DamroError
 
 PathName = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 30
+DRAFT_SUFFIX = ".damro-draft"
 
 
 def as_path(name: PathName) -> Path:
@@ -44,7 +45,7 @@ def read_json(path: Path, **options: Any) -> Any:
 
 def write_file(path: Path, content: str | bytes) -> None:
     """Replace the file in one step; on any failure the old one stays."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    draft = path.with_name(f".{secrets.token_hex(8)}{DRAFT_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -75,3 +76,10 @@ def digest(value: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clear away what killed writers left, in a folder that nobody else is writing to."""
+    for depth in ("", "*/", "*/*/"):
+        for draft in folder.glob(f"{depth}.*{DRAFT_SUFFIX}"):
+            draft.unlink(missing_ok=True)

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+import damro_jax
 from damro_jax import DEFAULT_MODEL
 from damro_jax.checkpoint import Checkpoint, open_checkpoint, orbax_format
 from damro_jax.checkpoint.weights import Read, fill, unfused
@@ -21,6 +22,9 @@ from damro_jax.methods.base import require
 from damro_jax.models import Family
 from damro_jax.models.sharding import MODEL, partition
 from damro_jax.requests import Picture, Request, Result
+
+if TYPE_CHECKING:
+    from damro_jax.evaluation.results import Evaluation
 
 DTYPES = ("float32", "bfloat16", "float16")
 # Float32 is a CPU's default where its weights take no more of the memory than this.
@@ -106,6 +110,10 @@ class Model:
         scheduler = Scheduler(self.network, self.mesh, maker, probe, batch_size, partial)
         self.last_run = scheduler.counters
         return _within_memory(scheduler.run(jobs, short))
+
+    def evaluate(self, task: str, out: str | PathLike[str], **options: Any) -> "Evaluation":
+        """Do what `damro evaluate TASK --out OUT` does, with its options as keywords. See `run_evaluation`."""
+        return damro_jax.run_evaluation(self, task, out, **options)
 
     def save(self, destination: str | PathLike[str]) -> None:
         """Write the weights as they are now, in the loaded type, to a new Orbax folder."""

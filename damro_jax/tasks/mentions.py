@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from damro_jax.errors import DamroError
-from damro_jax.files import PathName, as_path, digest, read_text
+from damro_jax.files import PathName, as_path, read_text
 from damro_jax.tasks import downloads
 
 LEMMATIZERS = ("plurals", "wordnet")
@@ -23,6 +23,8 @@ SPECIAL_PAIRS = {
     ("home", "plate"): "",
     ("train", "track"): "",
 }
+# The table spells these with a stray space or a capital, so the paper's scorer never finds them.
+UNSEEN_BY_THE_PAPER = ("cheesecake", "motor bike", "iphone")
 IRREGULAR_ENDINGS = {
     "man": "men",
     "child": "children",
@@ -58,8 +60,9 @@ class Lexicon:
             raise DamroError(f"unknown lemmatizer {lemmatizer!r}; choose from {', '.join(LEMMATIZERS)}")
         self.lemmatizer = lemmatizer
         self.objects = _read_synonyms(as_path(synonyms) if synonyms else downloads.fetch(downloads.CHAIR_SYNONYMS))
-        self.digest = digest(self.objects)
         two_word_names = {tuple(name.split()): name for name in self.objects if name.count(" ") == 1}
+        if lemmatizer == "wordnet":
+            self.objects = {name: found for name, found in self.objects.items() if name not in UNSEEN_BY_THE_PAPER}
         self._pairs = two_word_names | SPECIAL_PAIRS
         self._first_words = {*self.objects, *(pair[0] for pair in self._pairs)}
         words = {word for name in (*self.objects, *map(" ".join, self._pairs)) for word in name.split()}

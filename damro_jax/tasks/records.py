@@ -13,6 +13,7 @@ T = TypeVar("T")
 S = TypeVar("S")
 MAX_PROBLEMS_SHOWN = 20
 WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:\.0+)?")
+SURROGATE = re.compile("[\ud800-\udfff]")
 LABELS = {"yes": "yes", "no": "no", "true": "yes", "false": "no"}
 
 
@@ -62,6 +63,7 @@ class Record(NamedTuple):
     """The file and line, for messages."""
     fields: dict[str, Any]
     """With keys in lower case, and without nulls."""
+    original: dict[str, Any]
 
     def key(self, *names: str) -> str | None:
         """The first of the names that the record has."""
@@ -79,6 +81,8 @@ class Record(NamedTuple):
         value = self.value(*names)
         if not isinstance(value, str) or not (empty or value.strip()):
             raise DamroError(f"{self.where}: {self.key(*names)!r} must be text, not {quoted(value)}")
+        if not empty and SURROGATE.search(value):
+            raise DamroError(f"{self.where}: {self.key(*names)!r} holds half of a Unicode character: {quoted(value)}")
         return value if empty else value.strip()
 
     def id(self, *names: str) -> Any:
@@ -131,4 +135,4 @@ def _as_record(placed: tuple[str, Any]) -> Record:
     where, value = placed
     if not isinstance(value, dict):
         raise DamroError(f"{where}: expected a JSON object, not {quoted(value)}")
-    return Record(where, {key.strip().lower(): field for key, field in value.items() if field is not None})
+    return Record(where, {key.strip().lower(): field for key, field in value.items() if field is not None}, value)

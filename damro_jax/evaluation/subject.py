@@ -1,0 +1,77 @@
+"""The model under test, whose weights are loaded only once there is work for them."""
+
+import platform
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from damro_jax import __version__
+from damro_jax.errors import DamroError
+from damro_jax.files import PathName
+
+if TYPE_CHECKING:
+    from damro_jax.checkpoint import Checkpoint
+    from damro_jax.model import Model
+
+PICTURE_OPTIONS = ("tiles", "pad", "released_indexing")
+MODEL_OPTIONS = ("dtype", "quantize", "mesh", *PICTURE_OPTIONS)
+LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "tokenizers")
+
+
+class Subject:
+    """Takes a loaded Model, or a name and the options of `load`."""
+
+    def __init__(self, model: "Model | PathName", **options: Any) -> None:
+        self._given: Any = model
+        self._loaded = hasattr(model, "checkpoint")
+        self._options = options
+        if self._loaded and options:
+            raise DamroError(f"{next(iter(options))} is an option of load(), and this model is loaded already")
+
+    @cached_property
+    def checkpoint(self) -> "Checkpoint":
+        from damro_jax.checkpoint import open_checkpoint
+
+        if self._loaded:
+            return self._given.checkpoint
+        return open_checkpoint(self._given, **{k: v for k, v in self._options.items() if k in PICTURE_OPTIONS})
+
+    @cached_property
+    def model(self) -> "Model":
+        from damro_jax.model import load
+
+        if self._loaded:
+            return self._given
+        return load(self.checkpoint, **self._arithmetic, mesh=self._options.get("mesh"))
+
+    @cached_property
+    def _arithmetic(self) -> dict[str, Any]:
+        from damro_jax.model import choose_dtype
+
+        if self._loaded:
+            return {"dtype": self._given.dtype, "quantize": self._given.quantize}
+        dtype = choose_dtype(self.checkpoint, self._options.get("dtype"))
+        return {"dtype": dtype, "quantize": self._options.get("quantize")}
+
+    def settings(self) -> dict[str, Any]:
+        """What decides its answers."""
+        checkpoint = self.checkpoint
+        pictures = asdict(checkpoint.options)
+        return {"checkpoint": checkpoint.identity(), "family": checkpoint.family.name, **self._arithmetic, **pictures}
+
+    def environment(self, hosts: int = 1) -> dict[str, Any]:
+        """What it runs on."""
+        mesh = self.model.mesh
+        device = mesh.devices.flat[0]
+        return {
+            "versions": {"damro-jax": __version__, "python": platform.python_version()}
+            | {name: version(name) for name in LIBRARIES},
+            "hardware": {
+                "platform": device.platform,
+                "device": device.device_kind,
+                "machine": platform.machine(),
+                "hosts": hosts,
+                "mesh": dict(mesh.shape),
+            },
+        }

@@ -1,0 +1,174 @@
+"""What every benchmark provides: questions, prompts, answer files and metrics."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from damro_jax.files import json_lines
+
+
+class Question(NamedTuple):
+    where: str
+    """The file and line, for messages."""
+    id: Any
+    image: str
+    """As the file names it."""
+    text: str
+    label: str = ""
+    extra: dict[str, Any] | None = None
+    """Keys to hand on to the answer's row."""
+    path: str = ""
+    """Where the image was found."""
+
+
+class Answer(NamedTuple):
+    text: str
+    stop_reason: str | None = None
+    """None where another tool's file does not say."""
+    tokens: int | None = None
+    yes: float = 0.0
+    no: float = 0.0
+    """The probability that the first token spells yes, and no."""
+
+
+class Column(NamedTuple):
+    metric: str
+    heading: str
+    decimals: int = 2
+
+
+Splits = dict[str, list[Question]]
+Answers = dict[str, list[Answer]]
+"""By split, in the questions' order."""
+Metrics = dict[str, np.ndarray]
+
+
+def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """0 where there is no whole, as for the precision of answers that are all no."""
+    return np.divide(part, whole, out=np.zeros_like(part), where=whole > 0)
+
+
+def percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return ratio(100 * part, whole)
+
+
+@dataclass
+class Task:
+    """Questions to answer. Every score is a function of marks summed over questions, so it resamples cheaply."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    defaults_for: ClassVar[str] = "other"
+    """Which of the model family's defaults apply."""
+    id_key: ClassVar[str] = "question_id"
+    columns: ClassVar[tuple[Column, ...]] = ()
+    """What tables show."""
+    headline: ClassVar[tuple[str, ...]] = ()
+    """The metrics that tables show with intervals, and compare."""
+    tallies: ClassVar[tuple[str, ...]] = ()
+    """Metrics that count questions. They add up over splits, and stay out of scores.json."""
+    overall_name: ClassVar[str] = "mean"
+
+    splits: Splits
+    files: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file that was read."""
+
+    @property
+    def questions(self) -> list[Question]:
+        return [question for split in self.splits.values() for question in split]
+
+    @property
+    def scored(self) -> bool:
+        return bool(self.columns)
+
+    def prompt(self, question: Question, family: str) -> str:
+        return question.text
+
+    def row(self, question: Question, answer: Answer, model_id: str) -> dict[str, Any]:
+        """The released scripts' keys come first, so that their scorers read our files."""
+        row = {
+            self.id_key: question.id,
+            "prompt": question.text,
+            "output": answer.text,
+            "model_id": model_id,
+            "image": question.image,
+            "stop_reason": answer.stop_reason,
+            "tokens": answer.tokens,
+        }
+        for key, value in (question.extra or {}).items():
+            row.setdefault(key, value)
+        return row
+
+    def answer_files(self, answers: Answers, model_id: str) -> dict[str, str]:
+        """The text of each answers file, by name."""
+        return {
+            f"{split}.jsonl": json_lines(self.row(*pair, model_id) for pair in zip(asked, answers[split], strict=True))
+            for split, asked in self.splits.items()
+        }
+
+    def image_key(self, split: str, question: Question) -> Hashable:
+        """Equal for the questions that are resampled together."""
+        return question.image
+
+    def marks(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+        """What each answer adds to the counts: [questions, counts]."""
+        raise NotImplementedError
+
+    def metrics(self, sums: np.ndarray) -> Metrics:
+        """From marks summed over questions: [..., counts]."""
+        raise NotImplementedError
+
+    def overall(self, splits: Sequence[Metrics]) -> Metrics:
+        """The plain mean over splits."""
+        return {
+            name: np.sum([metrics[name] for metrics in splits], 0) / (1 if name in self.tallies else len(splits))
+            for name in splits[0]
+        }
+
+    def scoring(self) -> dict[str, Any]:
+        """The settings that affect scores but not answers."""
+        return {}
+
+    def legend(self) -> str:
+        """How to read a table of scores."""
+        return ""
+
+    def caveats(self, answers: Answers) -> list[str]:
+        """What is unusual about these answers."""
+        return []
+
+    def fingerprint(self, split: str) -> str:
+        """Equal for the same set of questions, however its file was saved or ordered."""
+        return ""
+
+    def as_in_paper(self) -> Self:
+        """The same task, scored as the paper scores it where that needs nothing more."""
+        return self
+
+
+@dataclass
+class YesNoTask(Task):
+    """A verdict is a probability of yes and of no, so that given and expected answers are scored by the same code."""
+
+    def verdicts(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+        """[questions, 2]: whether each answer says yes, and no."""
+        said = np.array([self.parse(a.text, q.label) for q, a in zip(self.splits[split], answers, strict=True)])
+        return np.stack([said == "yes", said == "no"], -1).astype(float)
+
+    def parse(self, text: str, label: str) -> str:
+        """Whether the text says "yes" or "no"; "" where it says neither."""
+        raise NotImplementedError
+
+    def mark_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def marks(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+        return self.mark_verdicts(split, self.verdicts(split, answers))
+
+    def positives(self, split: str) -> np.ndarray:
+        return np.array([question.label == "yes" for question in self.splits[split]])
+
+    def right(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+        return np.where(self.positives(split), verdicts[:, 0], verdicts[:, 1])

@@ -1,0 +1,190 @@
+"""CHAIR: how often captions name objects that are not in the image (Rohrbach et al., 2018)."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from damro_jax.errors import DamroError
+from damro_jax.files import PathName, as_path, digest
+from damro_jax.tasks import downloads
+from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Question, Splits, Task, percent, ratio
+from damro_jax.tasks.coco import ImageId, image_id, true_objects
+from damro_jax.tasks.mentions import Lexicon, Mention
+from damro_jax.tasks.questions import Files, image_files, question_files, read_splits, report_repeats
+from damro_jax.tasks.records import Problems, Record
+from damro_jax.tasks.replies import Reply, read_replies
+
+PROMPTS = {"short": "Generate a short caption of this image.", "detailed": "Please describe this image in detail."}
+ID_KEYS = ("image_id", "image", "file_name")
+
+
+@dataclass
+class Chair(Task):
+    name = "chair"
+    title = "CHAIR"
+    defaults_for = "caption"
+    columns = (
+        Column("chair_s", "CHAIR_s", 1),
+        Column("chair_i", "CHAIR_i", 1),
+        Column("recall", "recall", 1),
+        Column("mean_length", "words", 1),
+        Column("cut_off", "cut off", 1),
+    )
+    headline = ("chair_s", "chair_i", "recall")
+
+    instruction: str = PROMPTS["short"]
+    lexicon: Lexicon | None = None
+    """None where captions are only written."""
+    truth: dict[ImageId, frozenset[str]] = field(default_factory=dict)
+
+    @property
+    def scored(self) -> bool:
+        return self.lexicon is not None
+
+    def score_against(
+        self,
+        annotations: PathName | None = None,
+        objects: PathName | None = None,
+        synonyms: PathName | None = None,
+        lemmatizer: str = "plurals",
+    ) -> None:
+        self.lexicon = Lexicon(synonyms, lemmatizer)
+        images = [question.id for question in self.questions]
+        self.truth = true_objects(images, self.lexicon, annotations=annotations, objects=objects)
+
+    def prompt(self, question: Question, family: str) -> str:
+        return self.instruction
+
+    def mentions(self, question: Question, answer: Answer) -> list[Mention]:
+        return self.lexicon.mentions(answer.text, self.truth[question.id]) if self.lexicon else []
+
+    def findings(self, question: Question, answer: Answer) -> dict[str, Any]:
+        """Each word that names an object, the hallucinated ones apart."""
+        found: dict[str, Any] = {"hallucinated": [], "correct": []}
+        for start, end, name, hallucinated in self.mentions(question, answer):
+            entry = {"word": answer.text[start:end], "object": name, "span": [start, end]}
+            found["hallucinated" if hallucinated else "correct"].append(entry)
+        return found | {"true_objects": sorted(self.truth[question.id])}
+
+    def row(self, question: Question, answer: Answer, model_id: str) -> dict[str, Any]:
+        row = {"image_id": question.id, "caption": answer.text, "model_id": model_id, "image": question.image}
+        row |= {"prompt": self.instruction, "stop_reason": answer.stop_reason, "tokens": answer.tokens}
+        return row | self.findings(question, answer) if self.scored else row
+
+    def image_key(self, split: str, question: Question) -> Hashable:
+        return question.id
+
+    def marks(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+        def mark(question: Question, answer: Answer) -> tuple[int, ...]:
+            mentions = self.mentions(question, answer)
+            false = sum(mention.hallucinated for mention in mentions)
+            named = len({mention.object for mention in mentions if not mention.hallucinated})
+            present, words = len(self.truth[question.id]), len(answer.text.split())
+            return 1, false > 0, len(mentions), false, present, named, words, _is_cut_off(answer)
+
+        return np.array([mark(*pair) for pair in zip(self.splits[split], answers, strict=True)], float)
+
+    def metrics(self, sums: np.ndarray) -> Metrics:
+        captions, false_captions, mentions, false_mentions, present, named, words, cut = np.moveaxis(sums, -1, 0)
+        return {
+            "chair_s": percent(false_captions, captions),
+            "chair_i": percent(false_mentions, mentions),
+            "recall": percent(named, present),
+            "mean_length": ratio(words, captions),
+            "cut_off": percent(cut, captions),
+        }
+
+    def scoring(self) -> dict[str, Any]:
+        if not self.lexicon:
+            return {}
+        truth = digest({str(image): sorted(objects) for image, objects in self.truth.items()})
+        return {"lemmatizer": self.lexicon.lemmatizer, "synonyms": digest(self.lexicon.objects), "true_objects": truth}
+
+    def legend(self) -> str:
+        return f"{len(self.truth)} images; in percent, except words. Short captions lower CHAIR, so mind the recall."
+
+    def caveats(self, answers: Answers) -> list[str]:
+        caveats = []
+        if repeats := sum(len(asked) - len(set(map(by_image, asked))) for asked in self.splits.values()):
+            caveats.append(f"{repeats} captions are of an image that has one already; all are scored.")
+        if any(answer.stop_reason is None for split in answers.values() for answer in split):
+            caveats.append("The file gives no stop_reason, so a caption counts as cut off if it ends mid-sentence.")
+        return caveats
+
+    def fingerprint(self, split: str) -> str:
+        return digest(sorted(str(question.id) for question in self.splits[split]))
+
+
+def _is_cut_off(answer: Answer) -> bool:
+    if answer.stop_reason is None:
+        return not answer.text.rstrip().rstrip("\"')*\u201d").endswith((".", "!", "?"))
+    return answer.stop_reason.lower() in ("length", "context")
+
+
+def by_image(question: Question) -> Hashable:
+    return question.id
+
+
+def _listed_image(record: Record) -> Question:
+    image = record.text("image", "file_name")
+    return Question(record.where, image_id(record.id("image_id") or image), image, "")
+
+
+def read_image_lists(files: Files | None, images: PathName | None = None, *, locate: bool = True) -> Chair:
+    paths = question_files(files, downloads.CHAIR_IMAGES)
+    return Chair(*read_splits(paths, _listed_image, images, locate=locate, unique=by_image))
+
+
+def _folder_split(pictures: Sequence[Path]) -> Splits:
+    questions = [Question(str(path), image_id(path.name), path.name, "", path=str(path)) for path in pictures]
+    problems = Problems()
+    report_repeats(questions, by_image, problems)
+    problems.check()
+    return {"captions": questions}
+
+
+def load_chair(
+    questions: Files | None = None,
+    images: PathName | None = None,
+    annotations: PathName | None = None,
+    objects: PathName | None = None,
+    synonyms: PathName | None = None,
+    lemmatizer: str = "plurals",
+    prompt: str = "short",
+    all_images: bool = False,
+    *,
+    scored: bool = True,
+) -> Chair:
+    """The images that `questions` lists. With no list: the paper's 500, or all of a folder that is not val2014."""
+    if not prompt.strip():
+        raise DamroError(f"--prompt is empty; give {', '.join(PROMPTS)} or your own text")
+    if all_images and (questions or not images):
+        raise DamroError("--all-images goes with --images, in place of --questions")
+    pictures = image_files(as_path(images)) if images and not questions else None
+    if pictures == []:
+        raise DamroError(f"--images {images}: holds no pictures")
+    if pictures and (all_images or not any(downloads.COCO_PHOTOGRAPH.fullmatch(path.name) for path in pictures)):
+        task = Chair(_folder_split(pictures))
+    else:
+        task = read_image_lists(questions, images)
+    task.instruction = PROMPTS.get(prompt.lower(), prompt)
+    if scored:
+        task.score_against(annotations, objects, synonyms, lemmatizer)
+    return task
+
+
+def read_captions(path: Path, answer_key: str | None = None) -> list[Reply]:
+    """Any tool's captions, with `image_id` as each question's id."""
+
+    def identified(reply: Reply) -> Reply:
+        if reply.question.id is None:
+            raise DamroError(f"{reply.question.where}: no 'image_id' or 'image'")
+        return reply._replace(question=reply.question._replace(id=image_id(reply.question.id)))
+
+    problems = Problems()
+    replies = problems.each(identified, read_replies(path, answer_key, ID_KEYS))
+    problems.check()
+    return replies

@@ -1,0 +1,199 @@
+"""MME: two yes-or-no questions an image, scored per task out of 200 (Fu et al., 2023)."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from damro_jax.errors import DamroError
+from damro_jax.files import digest, read_text
+from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Question, Splits, YesNoTask, percent
+from damro_jax.tasks.records import Problems, Record, numbered_lines, quoted
+from damro_jax.tasks.replies import Reply, read_replies
+
+# The number of images in each official task.
+TASK_SIZES = {
+    "existence": 30,
+    "count": 30,
+    "position": 30,
+    "color": 30,
+    "posters": 147,
+    "celebrity": 170,
+    "scene": 200,
+    "landmark": 200,
+    "artwork": 200,
+    "OCR": 20,
+    "commonsense_reasoning": 70,
+    "numerical_calculation": 20,
+    "text_translation": 20,
+    "code_reasoning": 20,
+}
+HALLUCINATION_TASKS = ("existence", "count", "position", "color")
+TASKS_BY_LOWER_CASE = {name.lower(): name for name in TASK_SIZES}
+ANSWERS_FILE = "mme.jsonl"
+
+
+@dataclass
+class Mme(YesNoTask):
+    name = "mme"
+    title = "MME"
+    columns = (
+        Column("score", "score"),
+        Column("accuracy", "accuracy"),
+        Column("accuracy_plus", "both right"),
+        Column("yes_ratio", "yes"),
+        Column("unparsed", "unparsed"),
+    )
+    headline = ("score",)
+    overall_name = "total"
+
+    def parse(self, text: str, label: str) -> str:
+        start = one_line(text).lower()[:4]
+        return "yes" if "yes" in start else "no" if "no" in start else ""
+
+    def image_key(self, split: str, question: Question) -> Hashable:
+        return split, question.image
+
+    def mark_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+        right = self.right(split, verdicts)
+        pairs = self._pairs(split)
+        both = np.empty_like(right)
+        both[pairs] = right[pairs].prod(1, keepdims=True)
+        return np.stack([np.ones_like(right), right, both, *verdicts.T], -1)
+
+    def _pairs(self, split: str) -> np.ndarray:
+        """[images, 2]: the places of each image's questions."""
+        return np.argsort([question.image for question in self.splits[split]], kind="stable").reshape(-1, 2)
+
+    def metrics(self, sums: np.ndarray) -> Metrics:
+        questions, right, both, yes, no = np.moveaxis(sums, -1, 0)
+        return {
+            "score": percent(right + both, questions),
+            "accuracy": percent(right, questions),
+            "accuracy_plus": percent(both, questions),
+            "yes_ratio": percent(yes, questions),
+            "unparsed": percent(np.maximum(questions - yes - no, 0), questions),
+        }
+
+    def overall(self, splits: Sequence[Metrics]) -> Metrics:
+        return super().overall(splits) | {"score": np.sum([metrics["score"] for metrics in splits], 0)}
+
+    def answer_files(self, answers: Answers, model_id: str) -> dict[str, str]:
+        """One file like the released script's, and the official result files, which are read two lines at a time."""
+
+        def result_line(question: Question, answer: Answer) -> str:
+            return "\t".join(map(one_line, (question.image, question.text, question.label.title(), answer.text))) + "\n"
+
+        files = {ANSWERS_FILE: "".join(super().answer_files(answers, model_id).values())}
+        for task, asked in self.splits.items():
+            files[f"{task}.txt"] = "".join(result_line(asked[n], answers[task][n]) for n in self._pairs(task).ravel())
+        return files
+
+    def legend(self) -> str:
+        return "A task scores up to 200. The total adds the scores above it, and averages the percentages."
+
+    def caveats(self, answers: Answers) -> list[str]:
+        caveats = []
+        if tuple(self.splits) not in (HALLUCINATION_TASKS, tuple(TASK_SIZES)):
+            caveats.append(f"The total covers only {', '.join(self.splits)}.")
+        sizes = {task: len(asked) // 2 for task, asked in self.splits.items()}
+        if odd := [f"{task} has {n} of {TASK_SIZES[task]}" for task, n in sizes.items() if n != TASK_SIZES[task]]:
+            caveats.append(f"These are not the official sets of images: {', '.join(odd)}.")
+        return caveats
+
+    def fingerprint(self, split: str) -> str:
+        return digest([split, sorted(PurePosixPath(question.image).stem for question in self.splits[split])])
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.replace("\t", " ").splitlines())
+
+
+def task_named(name: str, where: str) -> str:
+    if name.strip().lower() not in TASKS_BY_LOWER_CASE:
+        raise DamroError(f"{where}: {quoted(name)} is not one of MME's tasks: {', '.join(TASK_SIZES)}")
+    return TASKS_BY_LOWER_CASE[name.strip().lower()]
+
+
+def mme_question(where: str, task: str, image: str, text: str, label: Any, path: str = "") -> Question:
+    record = Record(where, {"question": text, "label": label}, {})
+    image, label = PurePosixPath(image.strip()).name, record.label("label")
+    extra = {"category": task, "gt_answer": label.title()}
+    return Question(where, f"{task}/{image}", image, record.text("question"), label, extra, path)
+
+
+def category(question: Question) -> str:
+    return str(question.id).partition("/")[0]
+
+
+def by_task(questions: Sequence[Question], problems: Problems) -> Splits:
+    """In the official order of tasks. Raises whatever problems there are, by then."""
+    # A bad line has been reported already, and would be again as half a pair.
+    if not problems.found:
+        counts, texts = Counter(q.id for q in questions), Counter((q.id, q.text, q.label) for q in questions)
+        for question in {question.id: question for question in questions}.values():
+            if counts[question.id] != 2:
+                problems.add(f"{question.where}: {question.id} has {counts[question.id]} questions, not 2")
+            elif texts[question.id, question.text, question.label] == 2:
+                problems.add(f"{question.where}: {question.id} has the same question twice")
+    problems.check()
+    splits = {task: [question for question in questions if category(question) == task] for task in TASK_SIZES}
+    return {task: asked for task, asked in splits.items() if asked}
+
+
+def tab_separated(path: Path, fields: Sequence[str], problems: Problems) -> list[tuple[str, list[str]]]:
+    """Each line's place and fields. The last field may be empty, or hold tabs."""
+    lines = []
+    for where, line in numbered_lines(read_text(path), path):
+        values = line.split("\t", len(fields) - 1)
+        if len(values) == len(fields):
+            lines.append((where, values))
+        else:
+            problems.add(f"{where}: expected {', '.join(fields)} between tabs, not {quoted(line)}")
+    return lines
+
+
+def read_results(path: Path, answer_key: str | None = None) -> tuple[Mme, Answers]:
+    """From an answers file, an official result file, or a folder of those. Each holds its own questions."""
+    problems = Problems()
+    if path.is_dir():
+        results = [file for file in sorted(path.iterdir()) if _is_result_file(file)]
+        if not results and not (path / ANSWERS_FILE).is_file():
+            raise DamroError(f"{path}: holds no {ANSWERS_FILE} and no result files such as existence.txt")
+        files = results or [path / ANSWERS_FILE]
+    else:
+        files = [path]
+    pairs: list[tuple[Question, Answer]] = []
+    for file in files:
+        if file.suffix.lower() == ".txt":
+            pairs += _read_result_file(file, problems)
+        else:
+            pairs += problems.each(_from_reply, read_replies(file, answer_key))
+    splits = by_task([question for question, _ in pairs], problems)
+    return Mme(splits), {task: [answer for asked, answer in pairs if category(asked) == task] for task in splits}
+
+
+def _is_result_file(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and path.stem.lower() in TASKS_BY_LOWER_CASE
+
+
+def _read_result_file(path: Path, problems: Problems) -> Iterable[tuple[Question, Answer]]:
+    def convert(line: tuple[str, list[str]]) -> tuple[Question, Answer]:
+        where, (image, text, label, answer) = line
+        return mme_question(where, task, image, text, label), Answer(answer)
+
+    lines = tab_separated(path, ("image", "question", "label", "answer"), problems)
+    task = task_named(path.stem, str(path))
+    if not lines:
+        problems.add(f"{path}: holds no results")
+    return problems.each(convert, lines)
+
+
+def _from_reply(reply: Reply) -> tuple[Question, Answer]:
+    asked, answer, record = reply
+    task = task_named(record.text("category"), asked.where)
+    image, text = str(record.value("question_id", "image")), record.text("prompt", "question")
+    return mme_question(asked.where, task, image, text, record.value("gt_answer", "label", "answer")), answer

@@ -1,0 +1,121 @@
+"""POPE: yes-or-no questions about objects (Li et al., 2023). Yes is the positive class."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+
+from damro_jax.errors import DamroError
+from damro_jax.files import PathName, digest
+from damro_jax.tasks import downloads
+from damro_jax.tasks.base import Column, Metrics, Question, YesNoTask, percent
+from damro_jax.tasks.questions import Files, question_files, read_splits
+from damro_jax.tasks.records import Record
+
+SUFFIX = " Please answer this question with one word."
+# Under the released wording, a fifth of SmolVLM's answers are neither yes nor no.
+FAMILY_SUFFIXES = {"smolvlm": " Please answer yes or no."}
+
+FIRST_SENTENCE = re.compile(r"[\W_]*([^.!?\n]*)")
+WORD = re.compile(r"[^\W_]+(?:['-][^\W_]+)*")
+NEGATION = re.compile(r" (?:no|nope|not|never|none|neither|cannot|\w+n't) ")
+AFFIRMATION = re.compile(r" (?:yes|yeah|yep|there is|there are|there's) ")
+
+
+@lru_cache(maxsize=4096)
+def parse_words(text: str, label: str) -> str:
+    """A leading yes or no decides; else a negation or a plain affirmation in the first sentence."""
+    words = WORD.findall(FIRST_SENTENCE.findall(text.lower().replace("\u2019", "'"))[0])
+    if words[:1] in (["yes"], ["no"]):
+        return words[0]
+    sentence = f" {' '.join(words)} "
+    return "no" if NEGATION.search(sentence) else "yes" if AFFIRMATION.search(sentence) else ""
+
+
+def parse_as_pope(text: str, label: str) -> str:
+    pieces = text.split(".")[0].replace(",", "").split(" ")
+    return "yes" if {"No", "no", "not"}.isdisjoint(pieces) else "no"
+
+
+def parse_as_damro(text: str, label: str) -> str:
+    """Looks at the label: "snowboard" is a right answer to a question whose label is no."""
+    return label if label in text.lower() else "no" if label == "yes" else "yes"
+
+
+PARSERS: dict[str, Callable[[str, str], str]] = {"default": parse_words, "pope": parse_as_pope, "damro": parse_as_damro}
+
+
+@dataclass
+class Pope(YesNoTask):
+    name = "pope"
+    title = "POPE"
+    defaults_for = "pope"
+    columns = (
+        Column("accuracy", "accuracy"),
+        Column("precision", "precision"),
+        Column("recall", "recall"),
+        Column("f1", "F1"),
+        Column("yes_ratio", "yes"),
+        Column("unparsed", "unparsed"),
+        Column("false_positives", "false positives", 0),
+        Column("misses", "misses", 0),
+    )
+    headline = ("accuracy",)
+    tallies = ("false_positives", "misses")
+
+    parser: str = "default"
+
+    def prompt(self, question: Question, family: str) -> str:
+        return question.text + FAMILY_SUFFIXES.get(family, SUFFIX)
+
+    def parse(self, text: str, label: str) -> str:
+        return PARSERS[self.parser](text, label)
+
+    def mark_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+        positive, (yes, no) = self.positives(split), verdicts.T
+        return np.stack([np.ones_like(yes), positive, yes, no, yes * positive, no * ~positive], -1)
+
+    def metrics(self, sums: np.ndarray) -> Metrics:
+        questions, positives, yes, no, true_yes, true_no = np.moveaxis(sums, -1, 0)
+        return {
+            "accuracy": percent(true_yes + true_no, questions),
+            "precision": percent(true_yes, yes),
+            "recall": percent(true_yes, positives),
+            "f1": percent(2 * true_yes, yes + positives),
+            "yes_ratio": percent(yes, questions),
+            "unparsed": percent(np.maximum(questions - yes - no, 0), questions),
+            "false_positives": yes - true_yes,
+            "misses": positives - true_yes,
+        }
+
+    def scoring(self) -> dict[str, Any]:
+        return {"parser": self.parser}
+
+    def legend(self) -> str:
+        summed = " In a mean's row, false positives and misses are totals." if len(self.splits) > 1 else ""
+        return f"In percent, read by the {self.parser} parser; an unparsed answer is wrong.{summed}"
+
+    def fingerprint(self, split: str) -> str:
+        return digest(sorted((question.image, question.text, question.label) for question in self.splits[split]))
+
+    def as_in_paper(self) -> Self:
+        return replace(self, parser="damro")
+
+
+def pope_question(record: Record) -> Question:
+    label = record.label("label")
+    identity, image, text = record.id("question_id", "id"), record.text("image"), record.text("text", "question")
+    return Question(record.where, identity, image, text, label, {"label": label})
+
+
+def load_pope(
+    questions: Files | None = None, images: PathName | None = None, parser: str = "default", *, locate: bool = True
+) -> Pope:
+    """With no files, the paper's three splits."""
+    if parser not in PARSERS:
+        raise DamroError(f"unknown parser {parser!r}; choose from {', '.join(PARSERS)}")
+    files = question_files(questions, *downloads.POPE_QUESTIONS)
+    return Pope(*read_splits(files, pope_question, images, locate=locate), parser)

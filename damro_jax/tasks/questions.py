@@ -1,0 +1,104 @@
+"""Reading question files and finding their images, with every problem reported at once."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+
+from damro_jax.errors import DamroError
+from damro_jax.files import PathName, as_path, file_digest
+from damro_jax.tasks import downloads
+from damro_jax.tasks.base import Question, Splits, Task
+from damro_jax.tasks.records import Problems, Record, id_key, quoted, read_records
+
+Files = PathName | Sequence[PathName]
+
+
+def question_files(given: Files | None, *pinned: downloads.Source) -> list[Path]:
+    """The user's files, or else the pinned ones."""
+    if not given:
+        return [downloads.fetch(source) for source in pinned]
+    return [as_path(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def by_id(question: Question) -> Hashable:
+    return None if question.id is None else id_key(question.id)
+
+
+def read_splits(
+    files: Sequence[Path],
+    convert: Callable[[Record], Question],
+    images: PathName | None = None,
+    *,
+    locate: bool = True,
+    unique: Callable[[Question], Hashable] = by_id,
+) -> tuple[Splits, dict[str, str]]:
+    """One split a file, named by its stem, and the files' digests. With `locate` they are made ready to ask."""
+    problems, splits = Problems(), {}
+    folder = as_path(images) if images else None
+    if folder and not folder.is_dir():
+        problems.add(f"--images {folder}: not a folder")
+        locate = False
+    finder = ImageFinder(problems)
+    for path in files:
+        questions = problems.each(convert, read_records(path, problems))
+        report_repeats(questions, unique, problems)
+        if path.stem.lower() in (Task.overall_name, *map(str.lower, splits)):
+            problems.add(f"{path}: results go by the file's stem, and {path.stem!r} is taken; rename the file")
+        if any(question.id is not None for question in questions):
+            for question in questions:
+                if question.id is None:
+                    problems.add(f"{question.where}: has no id, though other questions have")
+        elif locate:
+            questions = [question._replace(id=number) for number, question in enumerate(questions, 1)]
+        splits[path.stem] = finder.locate(questions, folder, path.parent) if locate else questions
+    problems.check()
+    finder.fetch()
+    return splits, {str(path): file_digest(path) for path in files}
+
+
+def report_repeats(questions: Sequence[Question], key: Callable[[Question], Hashable], problems: Problems) -> None:
+    first: dict[Hashable, Question] = {}
+    for question in questions:
+        identity = key(question)
+        if identity is not None and first.setdefault(identity, question) is not question:
+            problems.add(f"{question.where}: repeats id {quoted(question.id)} of {first[identity].where}")
+
+
+class ImageFinder:
+    """Looks in the user's folder. Without one: beside the question file, and then among COCO's val2014 photographs."""
+
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._paths: dict[tuple[Path, str], str] = {}
+        self._to_fetch: dict[str, None] = {}
+
+    def locate(self, questions: Sequence[Question], folder: Path | None, beside: Path) -> list[Question]:
+        paths: dict[str, str] = {}
+        for question in questions:
+            if question.image not in paths:
+                key = folder or beside, question.image
+                if key not in self._paths:
+                    self._paths[key] = self._find(question, *key, may_fetch=not folder)
+                paths[question.image] = self._paths[key]
+        return [question._replace(path=paths[question.image]) for question in questions]
+
+    def fetch(self) -> None:
+        downloads.fetch_photographs(list(self._to_fetch))
+
+    def _find(self, question: Question, folder: Path, name: str, *, may_fetch: bool) -> str:
+        path = str(folder / name.replace("\\", "/"))
+        if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
+            return path
+        if may_fetch and downloads.COCO_PHOTOGRAPH.fullmatch(name):
+            self._to_fetch[name] = None
+            return str(downloads.photographs_dir() / name)
+        hint = "; name their folder with --images" if may_fetch else ""
+        self._problems.add(f"{question.where}: no image {quoted(name)} in {folder}{hint}")
+        return path
+
+
+def image_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise DamroError(f"{folder}: not a folder")
+    suffixes = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.name[0] != ".")
