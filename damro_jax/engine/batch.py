@@ -12,6 +12,8 @@ from damro_jax.engine.plan import Plan, bucket, fine_bucket
 from damro_jax.engine.prefill import Batch
 from damro_jax.engine.sampling import Settings, Ticket
 from damro_jax.images import read_image
+from damro_jax.models.processor import Processor
+from damro_jax.requests import Picture
 
 CONNECTOR_STEP = 8
 
@@ -21,10 +23,10 @@ def random_key(*content: object) -> np.ndarray:
     return np.frombuffer(hashlib.blake2b(ascii(content).encode(), digest_size=8).digest(), "<u4")
 
 
-def look_at(maker: JobMaker, job: Job) -> tuple[np.ndarray, str]:
+def look_at(processor: Processor, picture: Picture) -> tuple[np.ndarray, str]:
     """The picture's tiles, and a digest of its pixels."""
-    image = read_image(job.picture)
-    return maker.processor.tiles(image), f"{image.size}{hashlib.sha256(image.tobytes()).hexdigest()}"
+    image = read_image(picture)
+    return processor.tiles(image), f"{image.size}{hashlib.sha256(image.tobytes()).hexdigest()}"
 
 
 def _stack(arrays: Sequence[Any], shape: tuple[int, ...], dtype: Any, fill: int = 0) -> np.ndarray:

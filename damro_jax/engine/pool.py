@@ -69,11 +69,11 @@ def empty_like(batch: Pool, slots: int, length: int) -> Pool:
 @partial(jax.jit, donate_argnums=0)
 @jax.named_scope("insert")
 def insert(pool: Pool, batch: Pool, slots: Int[Array, " B"]) -> Pool:
-    """Write freshly prefilled images into the given slots. Padding comes last in a batch and is written first."""
+    """Write freshly prefilled images into the given slots."""
 
     def write(pool: Pool, batch: Pool, slots: Array) -> Pool:
         def put(whole: Array, new: Array) -> Array:
-            for index in reversed(range(len(new))):
+            for index in range(len(new)):
                 whole = jax.lax.dynamic_update_slice(whole, new[index, None], (slots[index], *[0] * (new.ndim - 1)))
             return whole
 

@@ -79,7 +79,8 @@ class Scheduler:
 
         parts = (jobs[start : start + size] for start in range(0, len(jobs), size))
         futures = (
-            packer.submit(pack, part, [lookers.submit(look_at, self.maker, job) for job in part]) for part in parts
+            packer.submit(pack, part, [lookers.submit(look_at, self.maker.processor, job.picture) for job in part])
+            for part in parts
         )
         try:
             ahead = deque(islice(futures, max(2, IMAGES_AHEAD // size)))
