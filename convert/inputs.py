@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageOps
+from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 LLAVA_PROMPT = (
@@ -35,18 +36,34 @@ class Tiles:
     """SmolVLM's rows and columns of tiles."""
 
 
+class SentencePiece:
+    """Stands in for the slow tokenizer of LLaVA's original code, which transformers no longer has."""
+
+    def __init__(self, path: Path) -> None:
+        self.pieces = SentencePieceProcessor(model_file=str(path))
+        self.eos_token_id = self.pieces.eos_id()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.pieces.encode(text, add_bos=add_special_tokens)
+
+
 class Inputs:
-    def __init__(self, folder: Path, model_type: str, *, tiles: bool = True, pad: bool = False) -> None:
+    def __init__(
+        self, folder: Path, model_type: str, *, tiles: bool = True, pad: bool = False, tower: Path | None = None
+    ) -> None:
         self.model_type = model_type
         module, prefix = IMAGE_PROCESSORS[model_type]
         home = import_module(f"transformers.models.{module}.image_processing_pil_{module}")
-        self.image_processor = getattr(home, f"{prefix}ImageProcessorPil").from_pretrained(folder)
+        self.image_processor = getattr(home, f"{prefix}ImageProcessorPil").from_pretrained(tower or folder)
         self.image_options = {
             "llava": {"do_pad": True} if pad else {},
             "idefics3": {"return_row_col_info": True} | ({} if tiles else {"do_image_splitting": False}),
         }.get(model_type, {})
-        # The file as it stands: LlamaTokenizer would rebuild it and drop the space that follows the image.
-        self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        if (folder / "tokenizer.json").exists():
+            # The file as it stands: LlamaTokenizer would rebuild it and drop the space that follows the image.
+            self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        else:
+            self.tokenizer = SentencePiece(folder / "tokenizer.model")
         if model_type == "instructblip":
             self.qformer_tokenizer = AutoTokenizer.from_pretrained(folder / "qformer_tokenizer")
         if model_type == "idefics3" and not self.tokenizer.chat_template:
@@ -65,13 +82,13 @@ class Inputs:
     def ids(self, prompt: str, grid: tuple[int, int] = (0, 0)) -> list[int]:
         """The prompt's ids, with one IMAGE for the picture, or for each of SmolVLM's tiles."""
         if self.model_type == "instructblip":
-            return [IMAGE, *self.tokenizer(prompt).input_ids]
+            return [IMAGE, *self.tokenizer.encode(prompt)]
         text = self.smolvlm_text(prompt, grid) if self.model_type == "idefics3" else LLAVA_PROMPT.format(prompt)
         # The Llama tokenizer opens each stretch of text with a space, so cutting at the marker changes no id.
         first, *rest = text.split("<image>")
-        ids = self.tokenizer(first).input_ids
+        ids = self.tokenizer.encode(first)
         for part in rest:
-            ids += [IMAGE, *self.tokenizer(part, add_special_tokens=False).input_ids]
+            ids += [IMAGE, *self.tokenizer.encode(part, add_special_tokens=False)]
         return ids
 
     def smolvlm_text(self, prompt: str, grid: tuple[int, int]) -> str:

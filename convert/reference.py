@@ -31,7 +31,7 @@ class Encoded:
     states: Tensor
     """[tiles, patches, width]: what the connector reads. InstructBLIP's start with CLS; LLaVA's leave it out."""
     saliency: Tensor
-    """[grid * grid]: the scores that rank the whole-image tile's tokens."""
+    """[grid * grid]: the scores that rank the whole-image tile's tokens. Their softmax is the attention map."""
     features: Tensor | None
     """[tiles, tokens, decoder width]. None for InstructBLIP, where they depend on the prompt."""
 
@@ -56,7 +56,8 @@ class Generation(NamedTuple):
 
 
 class Reference:
-    """`source` is a folder or hub id. Pass `model` to use weights that are already in a transformers model.
+    """`source` is a folder or hub id. Pass `model` to use weights that are already in a transformers model,
+    and `tower` for the CLIP folder of a checkpoint in LLaVA's original format.
 
     >>> reference = Reference(folder)
     >>> seen = reference.encode("photo.jpg")
@@ -72,6 +73,7 @@ class Reference:
         pad: bool = False,
         released_indexing: bool = False,
         model: Any = None,
+        tower: Path | None = None,
     ) -> None:
         folder = Path(source if Path(source).is_dir() else snapshot_download(str(source), allow_patterns="*.json"))
         if model is None:
@@ -79,7 +81,7 @@ class Reference:
         self.model, self.config = model.eval().requires_grad_(False), model.config
         self.kind = self.config.model_type
         self.released_indexing = released_indexing
-        self.inputs = Inputs(folder, self.kind, tiles=tiles, pad=pad)
+        self.inputs = Inputs(folder, self.kind, tiles=tiles, pad=pad, tower=tower)
         self.tokenizer = self.inputs.tokenizer
         self.head = model.get_output_embeddings()
         if self.kind == "instructblip":
@@ -121,7 +123,7 @@ class Reference:
         """[pictures, tokens], from the input of the layer that ranks them."""
         if self.kind.startswith("llava"):
             query, keys = attention.q_proj(normed[:, 0]), attention.k_proj(normed[:, 1:])
-            return torch.einsum("bd,bkd->bk", query.float(), keys.float())
+            return torch.einsum("bd,bkd->bk", query.float(), keys.float()) * query.shape[-1] ** -0.5
         if self.kind == "instructblip":
             queries, keys, _ = attention.qkv(normed).chunk(3, -1)
             queries = queries[:, :1]
@@ -130,10 +132,10 @@ class Reference:
         queries, keys = (x.float().unflatten(-1, (attention.num_heads, -1)) for x in (queries, keys))
         received = (torch.einsum("bqhd,bkhd->bhqk", queries, keys) * attention.scale).softmax(-1).mean((1, 2))
         if self.kind == "instructblip":
-            return received[:, 1:]
+            return received[:, 1:].log()
         merged = self.config.scale_factor
         side = isqrt(received.shape[1]) // merged
-        return received.reshape(-1, side, merged, side, merged).sum((2, 4)).flatten(1)
+        return received.reshape(-1, side, merged, side, merged).sum((2, 4)).flatten(1).log()
 
     def project(self, states: Tensor, prompt: str = "") -> Tensor:
         """[tiles, tokens, decoder width]. Only InstructBLIP reads the prompt."""
