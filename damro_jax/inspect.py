@@ -1,0 +1,47 @@
+"""Write one self-contained page: what the model attends to in a picture, and which tokens contrast changed."""
+
+from collections.abc import Sequence
+
+from damro_jax.cli import Parser, options, run
+from damro_jax.cli.attention_options import add_layer_option
+from damro_jax.errors import DamroError
+from damro_jax.files import as_path
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(prog="damro inspect", description=__doc__)
+    add = parser.add_argument
+    add("--image", required=True, type=as_path, metavar="FILE")
+    add("--prompt", required=True, metavar="TEXT")
+    add("--out", default="report.html", type=as_path, metavar="FILE", help="the page (default: %(default)s)")
+    add("--maps", type=as_path, metavar="DIR", help="also write every map as a PNG file into this new folder")
+    add_layer_option(parser)
+    options.add_model_options(parser)
+    options.add_decoding_options(parser)
+    args = parser.parse_args(argv)
+    if args.out.suffix.lower() not in (".html", ".htm") or args.out.is_dir():
+        raise DamroError(f"--out must name an .html file, not {args.out}")
+
+    from damro_jax import Request, load
+    from damro_jax.analysis.heatmaps import check_maps_folder
+    from damro_jax.analysis.inspection import inspect_attention, plan
+    from damro_jax.checkpoint import open_checkpoint
+    from damro_jax.images import read_image
+
+    if args.maps:
+        check_maps_folder(args.maps)
+    decoding, picture = options.decoding_from(args), read_image(args.image)
+    checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
+    plan(checkpoint, Request(picture, args.prompt), decoding, args.layer)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    model = load(checkpoint, **options.device_settings(args))
+    sampling = options.given(args, options.SAMPLING_SETTINGS)
+    inspection = inspect_attention(model, picture, args.prompt, decoding.method, layer=args.layer, **sampling)
+    if args.maps:
+        inspection.save_maps(args.maps)
+    inspection.save(args.out)
+    print(args.out)
+
+
+if __name__ == "__main__":
+    run(main)
