@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.vocabulary import OBJECTS
+from damro_jax.files import json_lines, write_file
 
 SPLITS = ("random", "popular", "adversarial")
 COCO_SIZES = ((640, 480), (640, 427), (480, 640), (640, 426), (500, 375), (427, 640), (640, 480), (612, 612))
@@ -28,13 +29,11 @@ class Job:
     """Image path and prompt."""
     lengths: list[int]
     """Random weights never stop, so each answer's length is fixed."""
-    decodings: list[dict[str, Any]] = field(default_factory=lambda: [{"method": "damro"}])
-    question_files: tuple[str, ...] = ()
-    """POPE: the files that hold the same requests."""
-
-    @property
-    def task(self) -> str:
-        return "pope" if self.question_files else "caption"
+    task: str | None = None
+    """The evaluation that asks the same requests, if any."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """That evaluation's data options."""
+    settings: dict[str, Any] = field(default_factory=lambda: {"method": "damro"})
 
     def first(self, count: int) -> "Job":
         return replace(self, requests=self.requests[:count], lengths=self.lengths[:count])
@@ -92,15 +91,28 @@ def real_pope(folder: Path, images: int) -> dict[str, list[dict[str, Any]]]:
 def pope_job(scratch: Path, images: int, suffix: str, real: Path | None = None) -> Job:
     splits = real_pope(real, images) if real else pope_like(images)
     folder = scratch / f"pope-{images}"
-    folder.mkdir(parents=True, exist_ok=True)
     for split, rows in splits.items():
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_file(folder / f"{split}.jsonl", json_lines(rows))
     # By image, so that a sample from the start holds the same share of repeated questions as the whole.
     rows = sorted((row for rows in splits.values() for row in rows), key=lambda row: row["image"])
     write_photos(scratch / "images", list(dict.fromkeys(row["image"] for row in rows)))
     requests = [(str(scratch / "images" / row["image"]), row["text"] + suffix) for row in rows]
-    paths = tuple(str(folder / f"{split}.jsonl") for split in splits)
-    return Job("damro", requests, [2] * len(requests), question_files=paths)
+    data = {"questions": [folder / f"{split}.jsonl" for split in splits], "images": scratch / "images"}
+    return Job("damro", requests, [2] * len(requests), "pope", data)
+
+
+def chair_files(folder: Path, images: int) -> dict[str, Path]:
+    """A list of images, their true objects and a synonym table, by the option that takes each."""
+    random, ids = np.random.default_rng(0), range(1, images + 1)
+    contents = {
+        "questions": json_lines({"image_id": each, "image": image_name(each - 1)} for each in ids),
+        "objects": json.dumps({each: random.choice(OBJECTS, 4, replace=False).tolist() for each in ids}),
+        "synonyms": "".join(f"{name}, {name}like\n" for name in OBJECTS),
+    }
+    paths = {option: folder / f"chair-{images}" / f"{option}.txt" for option in contents}
+    for option, content in contents.items():
+        write_file(paths[option], content)
+    return paths
 
 
 def caption_job(scratch: Path, images: int) -> Job:
@@ -108,7 +120,8 @@ def caption_job(scratch: Path, images: int) -> Job:
     spreads = np.random.default_rng(0).permutation(np.linspace(60, 0, (images + 1) // 2).round().astype(int))
     lengths = [120 + sign * int(spread) for spread in spreads for sign in (-1, 1)][:images]
     photos = write_photos(scratch / "images", [image_name(index) for index in range(images)])
-    return Job("damro", [(photo, CAPTION_PROMPT) for photo in photos], lengths)
+    data = chair_files(scratch, images) | {"images": scratch / "images"}
+    return Job("damro", [(photo, CAPTION_PROMPT) for photo in photos], lengths, "chair", data)
 
 
 def conversation_job(scratch: Path, tokens: int) -> Job:

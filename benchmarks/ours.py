@@ -2,8 +2,12 @@
 
 import os
 import tempfile
+import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import redirect_stderr
 from functools import partial
+from io import StringIO
 from math import prod
 from pathlib import Path
 from statistics import median
@@ -36,21 +40,38 @@ def random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> jax.Array:
 
 
 def load(subject: Subject) -> Any:
-    options: dict[str, Any] = {"dtype": subject.dtype, "quantize": subject.quantize}
-    if not subject.random:
-        return damro_jax.load(subject.source, tiles=subject.family != "smolvlm", **options)
-    return from_tensors(open_checkpoint(subject.source), partial(random_tensor, dtype=subject.shape.dtype), **options)
+    checkpoint = open_checkpoint(subject.source, tiles=subject.family != "smolvlm")
+    read = partial(random_tensor, dtype=subject.shape.dtype) if subject.random else None
+    return from_tensors(checkpoint, read, dtype=subject.dtype, quantize=subject.quantize, mesh=subject.mesh)
 
 
-def answer(model: Any, job: Job) -> list[Any]:
-    """The results, by request and then by decoding."""
-    defaults = model.checkpoint.defaults(job.task)
-    decodings = [
-        make_decoding(**each, max_new_tokens=max(job.lengths)).with_defaults(defaults) for each in job.decodings
-    ]
+def generate(model: Any, job: Job) -> list[Any]:
+    """The results, in the requests' order."""
     requests = [damro_jax.Request(*request) for request in job.requests]
-    results = model.run(requests, decodings, short=job.task == "pope", lengths=job.lengths)
-    return [result for *_, result in sorted(results, key=lambda found: found[:2])]
+    results = model.run(requests, [make_decoding(**job.settings)], lengths=job.lengths)
+    return [result for *_, result in sorted(results, key=lambda found: found[0])]
+
+
+def answer(model: Any, job: Job) -> None:
+    """An evaluation is timed whole: from reading its questions to writing its answers, scores and intervals."""
+    if not job.task:
+        generate(model, job)
+        return
+    with tempfile.TemporaryDirectory() as out, redirect_stderr(StringIO()):
+        damro_jax.run_evaluation(model, job.task, out, lengths=job.lengths, **job.data, **job.settings)
+
+
+def clock_the_engine(model: Any) -> list[float]:
+    """From now on, the list gains the seconds from each call of `model.run` to its last answer."""
+    spent, run = [], model.run
+
+    def clocked(*args: Any, **keywords: Any) -> Iterator[Any]:
+        start = time.perf_counter()
+        yield from run(*args, **keywords)
+        spent.append(time.perf_counter() - start)
+
+    model.run = clocked
+    return spent
 
 
 def peak_bytes() -> int:
@@ -71,13 +92,13 @@ def time_jobs(subject: Subject, jobs: list[Job], repeats: int, trace: Path | Non
     with tempfile.TemporaryDirectory() as cache:
         os.environ["DAMRO_CACHE"] = cache
         model = load(subject)
+        engine = clock_the_engine(model)
         for job in jobs:
-            jax.block_until_ready(jax.live_arrays())
             cold = seconds(answer, model, job)
             events.clear()
             warm = median(seconds(answer, model, job) for _ in range(repeats))
-            counters = model.last_run | {"warm_compiles": events[COMPILE_EVENT], "tiles": count_tiles(model, job)}
-            timings.append(Timing(job.name, str(job), warm, cold, peak_bytes(), counters))
+            counters = {**model.last_run, "warm_compiles": events[COMPILE_EVENT], "tiles": count_tiles(model, job)}
+            timings.append(Timing(job.name, str(job), warm, cold, peak_bytes(), counters, median(engine[-repeats:])))
             if trace:
                 with jax.profiler.trace(trace / job.name, create_perfetto_trace=True):
                     answer(model, job)

@@ -27,6 +27,7 @@ class Subject:
     random: bool = True
     """Whether to make the weights rather than read them from `source`."""
     quantize: str | None = None
+    mesh: str | None = None
 
     def __str__(self) -> str:
         kind = self.dtype + (f", {self.quantize} decoder" if self.quantize else "")

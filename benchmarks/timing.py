@@ -21,6 +21,8 @@ class Timing:
     peak_bytes: int | None = None
     """Of the accelerator, or of the process on a CPU."""
     counters: dict[str, int] = field(default_factory=dict)
+    engine: float | None = None
+    """The part of `warm` that is spent generating, without reading questions, scoring or plotting."""
 
 
 def seconds(call: Callable[..., Any], *args: Any, **keywords: Any) -> float:

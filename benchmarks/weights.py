@@ -8,7 +8,9 @@ from typing import Any
 def recipe(name: str, shape: tuple[int, ...]) -> tuple[int, float, float]:
     """A tensor's seed, offset and step. The step is a power of two, so that both 16-bit types hold a matrix exactly."""
     is_gain = "norm" in name.lower() and name.endswith("weight")
-    deviation = math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.02
+    # The hub keeps leading axes of length one on a few tensors, and damro_jax does not.
+    sides = [side for side in shape if side > 1]
+    deviation = math.prod(sides[1:]) ** -0.5 if sides[1:] else 0.02
     if "embed_tokens" in name:
         deviation = 0.5
     return zlib.crc32(name.encode()) >> 1, float(is_gain), 2.0 ** round(math.log2(deviation / 148))

@@ -1,13 +1,12 @@
 """The workloads that generate, with their sizes and targets."""
 
 from dataclasses import replace
-from itertools import product
 
 from benchmarks.bench import Bench
 from benchmarks.inputs import Job, caption_job, conversation_job, pope_job
 from benchmarks.report import Figure, Outcome
 
-ORIGINAL = [{"method": "original"}]
+ORIGINAL = {"method": "original"}
 
 
 def questions(bench: Bench, family: str, images: int) -> Job:
@@ -79,34 +78,35 @@ def relative_cost(bench: Bench, base: Job, others: list[tuple[Job, float]]) -> O
     """Each of `others` over `base`, against its limit."""
     subject = bench.subject("llava")
     first, *rest = bench.ours(subject, base, *(job for job, _ in others))
-    figures = [
-        Figure(f"{timing.name} over {first.name}", timing.warm / first.warm, "x", at_most=limit)
-        for timing, (_, limit) in zip(rest, others, strict=True)
-    ]
+    figures = []
+    for timing, (_, limit) in zip(rest, others, strict=True):
+        figures.append(Figure(f"{timing.name} over {first.name}", timing.warm / first.warm, "x", at_most=limit))
+        if base.task and timing.engine and first.engine:
+            figures.append(Figure("  generating alone", timing.engine / first.engine, "x"))
     return Outcome(str(subject), [first, *rest], figures)
 
 
 def conversation_cost(bench: Bench) -> Outcome:
     job = conversation_job(bench.scratch, bench.size("tokens", cpu=128, accelerator=256))
-    return relative_cost(bench, replace(job, name="original", decodings=ORIGINAL), [(job, 1.10)])
+    return relative_cost(bench, replace(job, name="original", settings=ORIGINAL), [(job, 1.10)])
 
 
 def captions_cost(bench: Bench) -> Outcome:
     job = caption_job(bench.scratch, bench.size("images", cpu=4, accelerator=500))
-    return relative_cost(bench, replace(job, name="original", decodings=ORIGINAL), [(job, 1.25)])
+    return relative_cost(bench, replace(job, name="original", settings=ORIGINAL), [(job, 1.25)])
 
 
 def methods(bench: Bench) -> Outcome:
     job = questions(bench, "llava", bench.size("images", cpu=4, accelerator=500))
-    four = [{"method": name} for name in ("original", "vcd", "m3id", "damro")]
-    return relative_cost(bench, job, [(replace(job, name="four methods", decodings=four), 2.3)])
+    four = {"method": ["original", "vcd", "m3id", "damro"]}
+    return relative_cost(bench, job, [(replace(job, name="four methods", settings=four), 2.3)])
 
 
 def grid(bench: Bench) -> Outcome:
     job = questions(bench, "llava", bench.size("images", cpu=3, accelerator=500))
-    points = product((0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0), (0.05, 0.1, 0.2))
-    swept = replace(job, name="8x3 grid", decodings=[{"alpha": alpha, "beta": beta} for alpha, beta in points])
-    expected = replace(swept, name="8x3 grid, expected only", lengths=[1] * len(job.lengths))
+    points = {"method": "damro", "alpha": [0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0], "beta": [0.05, 0.1, 0.2]}
+    swept = replace(job, name="8x3 grid", settings=points)
+    expected = replace(job, name="8x3 grid, expected only", settings=points | {"expected_only": True})
     return relative_cost(bench, job, [(swept, 1.5), (expected, 1.05)])
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from checkpoints import SHAPES
 from tokenizers import Tokenizer
 
 from benchmarks import baselines, inputs, ours
@@ -18,6 +17,7 @@ from benchmarks.subjects import LLAVA_7B, Subject
 from benchmarks.tuned import Tuned
 from benchmarks.vocabulary import OBJECTS, llama_tokenizer
 from convert.inputs import LLAVA_PROMPT
+from tests.checkpoints import SHAPES
 
 RULE = Rule(outliers=4, alpha=2.0, greedy=True)
 
@@ -27,16 +27,20 @@ def job(tmp_path_factory):
     """Two images, with repeated questions and answers of unequal length."""
     whole = inputs.pope_job(tmp_path_factory.mktemp("inputs"), 2, " Please answer.")
     decoding = {"alpha": RULE.alpha, "outliers": RULE.outliers, "greedy": True}
-    return replace(whole, requests=whole.requests[10:21], lengths=[3, 5] * 5 + [3], decodings=[decoding])
+    return replace(whole, requests=whole.requests[10:21], lengths=[3, 5] * 5 + [3], settings=decoding)
 
 
 def tiny_subject(family, folder):
-    return Subject(family, str(write_folder(family, SHAPES[family], folder)), SHAPES[family], "float32")
+    return Subject(family, str(write_folder(family, SHAPES[family], folder)), SHAPES[family], "float32", mesh="1x1")
 
 
-def test_every_baseline_gives_our_tokens(family, job, tmp_path):
+def test_every_baseline_gives_our_tokens(family, job, tmp_path, monkeypatch):
+    # The same values, as a test below shows, without a compile for every shape.
+    monkeypatch.setattr(
+        ours, "random_tensor", lambda *args, dtype: baselines.random_tensor(*args, torch.half, "cpu").numpy()
+    )
     subject = tiny_subject(family, tmp_path)
-    expected = [result.token_ids for result in ours.answer(ours.load(subject), job)]
+    expected = [result.token_ids for result in ours.generate(ours.load(subject), job)]
     assert [len(tokens) for tokens in expected] == job.lengths
     assert len(set(map(tuple, expected))) > 2
     reference = baselines.load(subject, "cpu")

@@ -1,0 +1,124 @@
+"""The workloads that time whole commands, from the shell's side, and loading."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.inputs import caption_job, chair_files, conversation_job
+from benchmarks.report import Figure, Outcome
+from benchmarks.subjects import SMOLVLM
+from benchmarks.timing import Timing, isolated
+from benchmarks.vocabulary import OBJECTS
+from damro_jax.analysis.consistency import PROMPT
+from damro_jax.cli import COMMANDS
+from damro_jax.errors import DamroError
+from damro_jax.files import json_lines, write_file
+
+CAPTIONS = 5000
+
+
+def command(bench: Bench, name: str, *flags: str, first_byte: bool = False, **options: Any) -> float:
+    """Seconds until the command ends, or until it first prints. A workload starts with an empty compile cache."""
+    words = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+    environment = os.environ | {"DAMRO_CACHE": str(bench.scratch / f"{bench.workload}-cache")}
+    line, start = [sys.executable, "-m", f"damro_jax.{name}", *flags, *words], time.perf_counter()
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, env=environment) as process,
+    ):
+        assert process.stdout
+        process.stdout.read(1)
+        printed = time.perf_counter()
+        process.communicate()
+        if process.returncode:
+            errors.seek(0)
+            raise DamroError(f"damro {name} failed: {errors.read().decode(errors='replace').strip()}")
+    return (printed if first_byte else time.perf_counter()) - start
+
+
+def cold_and_warm(bench: Bench, name: str, work: str, measure: Callable[[], float], repeats: int = 1) -> Timing:
+    cold = measure()
+    return Timing(name, work, median(measure() for _ in range(bench.options.repeats or repeats)), cold)
+
+
+def smolvlm(bench: Bench) -> dict[str, str]:
+    return {"model": SMOLVLM, "dtype": bench.subject("smolvlm").dtype}
+
+
+def one_picture(bench: Bench) -> dict[str, Any]:
+    ((image, prompt),) = conversation_job(bench.scratch, 1).requests
+    return smolvlm(bench) | {"image": image, "prompt": prompt}
+
+
+def startup(bench: Bench) -> Outcome:
+    helps = [cold_and_warm(bench, name, "--help", partial(command, bench, name, "--help"), 3) for name in COMMANDS]
+    slowest = max(helps, key=lambda timing: timing.warm)
+    generate = partial(command, bench, "generate", "--no-tiles", first_byte=True, max_new_tokens=32)
+    first = cold_and_warm(bench, "generate", "to the first token", partial(generate, **one_picture(bench)), 2)
+    figures = [
+        Figure("the slowest --help", slowest.warm, "s", at_most=0.3),
+        Figure("first token, on a warm cache", first.warm, "s", at_most=8),
+    ]
+    return Outcome(str(bench.subject("smolvlm")), [slowest, first], figures)
+
+
+def loading(bench: Bench) -> Outcome:
+    subject, copy = bench.subject("llava"), bench.scratch / "orbax"
+    nbytes = isolated("benchmarks.loading:write_weights", subject)
+    timings = [
+        isolated("benchmarks.loading:time_reading", subject.source),
+        isolated("benchmarks.loading:time_loading", "load safetensors", subject.source, subject.dtype),
+        isolated("benchmarks.loading:time_converting", subject.source, copy),
+        isolated("benchmarks.loading:time_loading", "load Orbax", copy, subject.dtype),
+    ]
+    figures = []
+    for timing in timings:
+        figures.append(Figure(f"{timing.name}, from the disk", nbytes / timing.cold / 1e9, "GB/s"))
+        if timing.peak_bytes:
+            figures.append(
+                Figure("  host memory over the weights", (timing.peak_bytes - nbytes) / 1e9, "GB", at_most=3)
+            )
+    return Outcome(f"{subject}; {nbytes / 1e9:.1f} GB; cold runs start with the files out of memory", timings, figures)
+
+
+def scoring(bench: Bench) -> Outcome:
+    random, answers = np.random.default_rng(0), bench.scratch / "captions.jsonl"
+    sentence = "In the picture there is a {} that stands close to some {}s, under a bright light. "
+    captions = ("".join(sentence.format(*random.choice(OBJECTS, 2)) for _ in range(6)) for _ in range(CAPTIONS))
+    write_file(answers, json_lines({"image_id": n, "caption": caption} for n, caption in enumerate(captions, 1)))
+    score = partial(command, bench, "score", "chair", answers=answers, **chair_files(bench.scratch, CAPTIONS))
+    timing = cold_and_warm(bench, "score chair", f"{CAPTIONS} captions of 100 words", score, 3)
+    return Outcome("the whole command, with intervals", [timing], [Figure("warm", timing.warm, "s", at_most=2)])
+
+
+def study(bench: Bench) -> Outcome:
+    job = caption_job(bench.scratch, images := bench.size("images", cpu=8, accelerator=500))
+    tokens = bench.size("tokens", cpu=48, accelerator=256)
+    options = smolvlm(bench) | job.data | {"method": "original", "prompt": PROMPT, "max_new_tokens": tokens}
+
+    def caption(*words: str) -> float:
+        with tempfile.TemporaryDirectory() as out:
+            return command(bench, *words, "--no-tiles", out=out, **options)
+
+    work = f"{images} images, up to {tokens} tokens"
+    plain = cold_and_warm(bench, "evaluate chair", work, partial(caption, "evaluate", "chair"))
+    probed = cold_and_warm(bench, "study", work, partial(caption, "study"))
+    figure = Figure("study over plain captioning", probed.warm / plain.warm, "x", at_most=1.5)
+    return Outcome(f"{bench.subject('smolvlm')}; whole commands", [plain, probed], [figure])
+
+
+def inspect(bench: Bench) -> Outcome:
+    page, tokens = bench.scratch / "report.html", bench.size("tokens", cpu=128, accelerator=256)
+    call = partial(command, bench, "inspect", "--no-tiles", out=page, max_new_tokens=tokens, **one_picture(bench))
+    timing = cold_and_warm(bench, "inspect", f"2 answers of up to {tokens} tokens", call)
+    figures = [Figure("warm", timing.warm, "s"), Figure("page", page.stat().st_size / 1e6, "MB")]
+    return Outcome(f"{bench.subject('smolvlm')}; the whole command", [timing], figures)
