@@ -142,19 +142,23 @@ def _truncate(scores: Logits, top_k: Array, top_p: Array) -> Logits:
     return jnp.where(scores >= jnp.maximum(floor, jnp.where(kept, ranked, jnp.inf).min()), scores, -jnp.inf)
 
 
-def pick(scores: Logits, key: Array, greedy: Array) -> tuple[Array, Array, Array]:
-    """A token, the top score, and the log of the softmax's sum below that score.
+def _below_top(scores: Logits) -> Logits:
+    # A fused multiply-add can leave `top - top` far from zero when scores are huge, as M3ID's become.
+    top = scores.max()
+    return jnp.where(scores == top, 0, scores - top)
+
+
+def pick(scores: Logits, key: Array, greedy: Array) -> tuple[Array, Array]:
+    """A token, and the log of the softmax's sum, for scores whose top is zero.
 
     Gumbel noise, unlike a cumulative sum, moves a draw only at a near tie, so rounding almost never changes one.
     """
     groups = jnp.pad(scores, (0, -len(scores) % GROUP), constant_values=-jnp.inf).reshape(-1, GROUP)
-    tops = groups.max(axis=1)
-    top = tops.max()
-    masses = jnp.exp(groups - top).sum(axis=1)
+    masses = jnp.exp(groups).sum(axis=1)
     noise = jax.random.gumbel(key, (len(groups) + GROUP,))
-    group = jnp.argmax(jnp.where(greedy, tops, jnp.log(masses) + noise[: len(groups)]))
-    member = jnp.argmax(groups[group] - top + jnp.where(greedy, 0, noise[len(groups) :]))
-    return group * GROUP + member, top, jnp.log(masses.sum())
+    group = jnp.argmax(jnp.where(greedy, groups.max(axis=1), jnp.log(masses) + noise[: len(groups)]))
+    member = jnp.argmax(groups[group] + jnp.where(greedy, 0, noise[len(groups) :]))
+    return group * GROUP + member, jnp.log(masses.sum())
 
 
 def _draw_one(
@@ -168,13 +172,13 @@ def _draw_one(
 ) -> tuple[Draw, Logits]:
     settings, full, negative = ticket.settings, logits[lanes[0]], logits[lanes[1]]
     scores = jax.lax.switch(settings.rule, sampler.rules, settings.numbers, full, negative, count + 1.0)
-    scores /= settings.temperature
+    scores = _below_top(scores) / settings.temperature
     if sampler.truncates:
         scores = _truncate(scores, settings.top_k, settings.top_p)
     key = jax.random.fold_in(jax.random.wrap_key_data(ticket.key, impl="threefry2x32"), count)
-    token, top, log_total = pick(scores, key, settings.greedy)
-    logprobs = scores - top - log_total
-    logprob = scores[token] - top - log_total
+    token, log_total = pick(scores, key, settings.greedy)
+    logprobs = scores - log_total
+    logprob = scores[token] - log_total
     finite = jnp.isfinite(logits.sum(axis=1))[lanes].all() & jnp.isfinite(logprob)
     ended = (token == np.array(sampler.end_ids)).any() & ~ticket.fixed_length
     outcomes = [Status.NOT_FINITE, Status.ENDED, Status.AT_LIMIT]
