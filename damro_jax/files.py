@@ -60,6 +60,11 @@ def write_file(path: Path, content: str | bytes) -> None:
         raise DamroError(f"cannot write {path}: {error.strerror}") from None
 
 
+def refuse_to_replace(path: Path, inputs: Iterable[PathName | None]) -> None:
+    if path.is_dir() or any(name and as_path(name).resolve() == path.resolve() for name in inputs):
+        raise DamroError(f"{path}: is a folder or an input; write the results to a file of their own")
+
+
 def write_json(path: Path, value: Any) -> None:
     write_file(path, json.dumps(value, indent=2) + "\n")
 

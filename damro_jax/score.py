@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from damro_jax.cli import Parser, run
 from damro_jax.cli.data_options import add_answer_key_option, add_parser_option, add_truth_options
-from damro_jax.errors import DamroError
-from damro_jax.files import as_path, json_lines, write_file
+from damro_jax.files import as_path, json_lines, refuse_to_replace, write_file
 from damro_jax.progress import remark
 
 if TYPE_CHECKING:
@@ -39,21 +38,19 @@ def make_parser() -> Parser:
 
 def write_findings(task: Any, answers: "Answers", args: Namespace) -> None:
     path = as_path(args.per_caption)
-    inputs = [as_path(name).resolve() for name in (args.answers, args.questions, args.objects, args.synonyms) if name]
-    if path.resolve() in inputs:
-        raise DamroError(f"--per-caption {path}: is one of the input files")
+    refuse_to_replace(path, [args.answers, args.questions, args.objects, args.synonyms])
     pairs = zip(task.questions, *answers.values(), strict=True)
     write_file(path, json_lines({"image_id": q.id, "caption": a.text} | task.findings(q, a) for q, a in pairs))
 
 
 def read(args: Namespace) -> tuple["Task", "Answers"]:
-    from damro_jax.tasks import answered
+    from damro_jax.tasks import answered, mme
 
     path = as_path(args.answers)
     if args.task == "pope":
         return answered.read_pope(path, args.questions, args.parser, args.answer_key)
     if args.task == "mme":
-        return answered.read_mme(path, args.answer_key)
+        return mme.read_results(path, args.answer_key)
     task, answers = answered.read_chair(path, args.questions, args.answer_key)
     task.score_against(args.annotations, args.objects, args.synonyms, args.lemmatizer)
     if args.per_caption:

@@ -31,9 +31,12 @@ class Scores:
         return {split: {name: estimate(row) for name, row in metrics.items()} for split, metrics in self.draws.items()}
 
     def __sub__(self, other: "Scores") -> "Scores":
-        """The paired difference in the headline metrics."""
-        draws = {s: {m: self.draws[s][m] - other.draws[s][m] for m in self.task.headline} for s in self.draws}
+        """The paired difference."""
+        draws = {s: {m: row - other.draws[s][m] for m, row in metrics.items()} for s, metrics in self.draws.items()}
         return Scores(self.task, draws)
+
+    def headline(self) -> "Scores":
+        return Scores(self.task, {s: {m: row[m] for m in self.task.headline} for s, row in self.draws.items()})
 
     def values(self) -> dict[str, dict[str, float]]:
         return {

@@ -40,7 +40,7 @@ class Table:
             "  ".join((str.ljust if n < self.labels else str.rjust)(cell, widths[n]) for n, cell in enumerate(line))
             for line in lines
         ]
-        return "\n".join([printable(self.title), *map(str.rstrip, aligned), *map(printable, self.notes)])
+        return "\n".join(filter(None, [printable(self.title), *map(str.rstrip, aligned), *map(printable, self.notes)]))
 
     def markdown(self) -> str:
         lines = [[markdown_text(cell) for cell in row] for row in (self.header, *self.rows)]

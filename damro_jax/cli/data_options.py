@@ -27,6 +27,14 @@ def add_answer_key_option(parser: Any) -> None:
     parser.add_argument("--answer-key", metavar="KEY", help="default: output, text, answer or caption")
 
 
+def add_sides_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("a", metavar="A", help="a run's folder, a folder of answers, or an answers file from any tool")
+    add("b", metavar="B", nargs="?", help="the same; leave it out to compare the methods within run A")
+    add("--method", nargs="+", metavar="NAME", help="which of a run's methods: one for both sides, or one for each")
+    add_answer_key_option(parser)
+
+
 def add_truth_options(parser: Any) -> None:
     add = parser.add_argument
     add("--annotations", metavar="DIR", help="CHAIR: COCO's 2014 or 2017 annotations (default: fetch val2014's)")

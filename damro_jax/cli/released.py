@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from damro_jax.cli import Parser
 from damro_jax.errors import DamroError
-from damro_jax.files import as_path, digest, file_digest, write_file
+from damro_jax.files import as_path, digest, file_digest, refuse_to_replace, write_file
 from damro_jax.progress import remark
 
 TELLTALES = ("--model_path", "--image_folder", "--question_file", "--answers_file", "--use_damro", "--damro_")
@@ -59,8 +59,7 @@ def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
     options = [f"--{name}={value}" for name, value in new.items()]
 
     answers_file = as_path(old.answers_file)
-    if answers_file.is_dir() or answers_file.resolve() == as_path(old.question_file).resolve():
-        raise DamroError(f"--answers_file {answers_file}: must be a file of its own")
+    refuse_to_replace(answers_file, [old.question_file])
     # The scripts reuse one answers file for any settings, so each command line gets its own folder.
     out = _runs_folder(answers_file) / digest([task, options, rest])[:12]
     return Translation([task, *options, f"--out={out}", *rest], answers_file)

@@ -16,6 +16,7 @@ from damro_jax.tasks.records import quoted
 FORMAT = 1
 RECORD = "run.json"
 JOURNAL = "journal.jsonl"
+IMAGES = "images.json"
 
 
 def read_run(folder: Path) -> dict[str, Any]:

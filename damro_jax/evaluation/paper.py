@@ -87,10 +87,7 @@ def departures(run: "Run") -> list[str]:
         f"The model is {name}, but the published figures are {published.MODELS[reference_family(run)]}'s.": (
             not is_paper_model(run)
         ),
-        f"The {task.title} data is not the paper's.": (
-            len(published.paper_splits(task).keys() & task.splits)
-            < min(len(task.splits), len(published.TASK_SPLITS[task.name]))
-        ),
+        f"The {task.title} data is not the paper's.": not published.is_paper_data(task),
         "DAMRO for SmolVLM is our extension, and its POPE prompt asks for yes or no.": family == "smolvlm",
         f"Arithmetic is {model['dtype']}; the released code runs in float32.": model["dtype"] != "float32",
         f"The decoder's weights are held as {model['quantize']}.": bool(model["quantize"]),

@@ -85,7 +85,7 @@ class Evaluation:
             ]
             pairs += [(target.name, control) for control in (*controls, yes_bias_name(target))]
         return {
-            kind: {f"{a} - {b}": found[a] - found[b] for a, b in pairs if a in found and b in found}
+            kind: {f"{a} - {b}": found[a].headline() - found[b] for a, b in pairs if a in found and b in found}
             for kind, found in self.measured.items()
         }
 
@@ -152,15 +152,17 @@ class Evaluation:
             if values:
                 write_json(self.folder / name, values)
 
-    def tables(self) -> list[Table]:
+    def own_tables(self) -> list[Table]:
         if not self.measured:
             return []
         tables = [self._scores_table()]
         if any(self.differences.values()):
             tables.append(self._differences_table())
-        if self.published:
-            tables.append(published_table(self.task, self.published, departures(self.run)))
         return tables
+
+    def tables(self) -> list[Table]:
+        beside = [published_table(self.task, self.published, departures(self.run))] if self.published else []
+        return self.own_tables() + beside
 
     def __str__(self) -> str:
         return as_text(self.tables())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from damro_jax.errors import DamroError
-from damro_jax.evaluation.folder import RunFolder, changes, describe_change
+from damro_jax.evaluation.folder import IMAGES, RunFolder, changes, describe_change
 from damro_jax.evaluation.hosts import Hosts, join
 from damro_jax.evaluation.results import OUTPUTS, Evaluation
 from damro_jax.evaluation.subject import MODEL_OPTIONS, Subject
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from damro_jax.model import Model
 
 DEFAULT_METHODS = ("original", "damro")
-IMAGES = "images.json"
 
 
 def run_evaluation(
@@ -83,7 +82,7 @@ class Run:
         family = checkpoint.family.name
         self.work = Work(task, family, len(self.variants), None if expected_only else lengths)
         checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "task": task.name,
             "prompt": task.prompt(task.questions[0]._replace(text="{question}"), family),
             "questions": self.work.digest,

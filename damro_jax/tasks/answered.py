@@ -1,30 +1,12 @@
 """An answers file from any tool, as a task and its answers."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from damro_jax.files import PathName
-from damro_jax.tasks.base import Answers, Question
+from damro_jax.tasks.base import Answers
 from damro_jax.tasks.chair import Chair, by_image, read_captions, read_image_lists
-from damro_jax.tasks.mme import read_results as read_mme
 from damro_jax.tasks.pope import Pope, load_pope
-from damro_jax.tasks.questions import by_id, report_repeats
-from damro_jax.tasks.records import Problems
-from damro_jax.tasks.replies import Reply, match, read_replies
-
-__all__ = ["is_labelled", "labelled_questions", "read_chair", "read_mme", "read_pope"]
-
-
-def is_labelled(replies: Sequence[Reply]) -> bool:
-    return all(reply.record.key("label") and reply.question.image for reply in replies)
-
-
-def labelled_questions(replies: Sequence[Reply]) -> list[Question]:
-    problems = Problems()
-    questions = problems.each(lambda reply: reply.question._replace(label=reply.record.label("label")), replies)
-    report_repeats(questions, by_id, problems)
-    problems.check()
-    return questions
+from damro_jax.tasks.replies import match, read_replies
 
 
 def read_pope(path: Path, questions: PathName, parser: str, answer_key: str | None = None) -> tuple[Pope, Answers]:

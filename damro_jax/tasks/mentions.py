@@ -94,10 +94,10 @@ class Lexicon:
 
 def _read_synonyms(path: Path) -> dict[str, str]:
     """Each name's object: the first name on its line."""
-    objects = {}
+    objects: dict[str, str] = {}
     for line in read_text(path).lower().splitlines():
-        names = [" ".join(name.split()) for name in line.split(",") if name.strip()]
-        objects |= dict.fromkeys(names, names[0]) if names else {}
+        if names := [" ".join(name.split()) for name in line.split(",") if name.strip()]:
+            objects |= dict.fromkeys(names, names[0])
     if len(objects) == len(set(objects.values())):
         raise DamroError(f"{path}: expected a line per object, with its names between commas")
     return objects

@@ -89,6 +89,12 @@ MME_TOP = {
     5: (168.33, 90.0, 116.67, 125.0, 500.0), 10: (178.33, 80.0, 96.66, 118.33, 473.32),
     100: (170.0, 80.0, 90.0, 121.67, 461.67),
 }
+# Table 4: accuracy and detailedness, plain and with DAMRO.
+JUDGED = {
+    "llava": ((5.356, 5.067), (6.611, 6.078)),
+    "llava-next": ((6.456, 6.332), (7.189, 6.656)),
+    "instructblip": ((5.833, 5.4), (6.756, 5.967)),
+}
 # fmt: on
 
 Figures = dict[str, dict[str, float]]
@@ -111,6 +117,11 @@ def paper_splits(task: Task, *, by_name: bool = False) -> dict[str, str]:
     return found
 
 
+def is_paper_data(task: Task) -> bool:
+    """Whether every split that the paper could have is the paper's. MME's other tasks do not count."""
+    return len(paper_splits(task).keys() & task.splits) >= min(len(task.splits), len(TASK_SPLITS[task.name]))
+
+
 def figures(task: Task, family: str, method: str, outliers: int | None = None) -> Figures:
     """What the paper reports for the method; empty where it reports nothing."""
     top = (outliers or 0) if (family, method) == ("llava", "outliers-only") else 0
@@ -129,5 +140,5 @@ def figures(task: Task, family: str, method: str, outliers: int | None = None) -
         elif task.instruction == PROMPTS["detailed"]:
             values = CHAIR_TOP.get(None if (family, method) == ("llava", "original") else top, ())
         return {"captions": dict(zip(task.headline, values, strict=False))} if values else {}
-    scores = MME_TOP.get(top) or MME[family].get(method, ()) if task.name == "mme" else ()
-    return {split: {"score": score} for split, score in zip(MME_SPLITS, scores, strict=False)}
+    scores = (MME_TOP.get(top) or MME[family].get(method)) if task.name == "mme" else None
+    return {split: {"score": score} for split, score in zip(MME_SPLITS, scores or (), strict=False)}

@@ -33,7 +33,7 @@ def read_splits(
     unique: Callable[[Question], Hashable] = by_id,
 ) -> tuple[Splits, dict[str, str]]:
     """One split a file, named by its stem, and the files' digests. With `locate` they are made ready to ask."""
-    problems, splits = Problems(), {}
+    problems, splits = Problems(), Splits()
     folder = as_path(images) if images else None
     if folder and not folder.is_dir():
         problems.add(f"--images {folder}: not a folder")

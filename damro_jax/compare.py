@@ -1,0 +1,41 @@
+"""The paired difference between two runs or answers files, ours or another tool's."""
+
+import json
+from collections.abc import Sequence
+
+from damro_jax.cli import Parser, run
+from damro_jax.cli.data_options import add_parser_option, add_sides_options, add_truth_options
+from damro_jax.cli.options import given
+
+READING_OPTIONS = ("questions", "parser", "answer_key", "annotations", "objects", "synonyms", "lemmatizer")
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="damro compare", description=__doc__)
+    add_sides_options(parser)
+    parser.add_argument("--questions", nargs="+", metavar="FILE", help="POPE: needed if neither side carries labels")
+    add_parser_option(parser)
+    add_truth_options(parser)
+    parser.add_argument("--show", type=int, default=10, metavar="N", help="disagreements to list (default: 10)")
+    parser.add_argument("--json", action="store_true", help="print one object, with every disagreement")
+    return parser
+
+
+def main(argv: Sequence[str]) -> None:
+    args = make_parser().parse_args(argv)
+
+    from damro_jax.analysis.comparison import Comparison
+    from damro_jax.analysis.sides import pair_sides
+    from damro_jax.analysis.tables import as_text
+
+    comparisons = [
+        Comparison(*pair, **given(args, READING_OPTIONS)) for pair in pair_sides(args.a, args.b, args.method)
+    ]
+    if args.json:
+        print(json.dumps({"comparisons": [comparison.as_json() for comparison in comparisons]}))
+    else:
+        print(as_text([table for comparison in comparisons for table in comparison.tables(max(args.show, 0))]))
+
+
+if __name__ == "__main__":
+    run(main)
