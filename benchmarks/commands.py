@@ -26,8 +26,8 @@ from damro_jax.files import json_lines, write_file
 CAPTIONS = 5000
 
 
-def command(bench: Bench, name: str, *flags: str, first_byte: bool = False, **options: Any) -> float:
-    """Seconds until the command ends, or until it first prints. A workload starts with an empty compile cache."""
+def command(bench: Bench, name: str, *flags: str, **options: Any) -> float:
+    """Seconds until the command ends; for `generate`, its first token. A workload starts with an empty compile cache."""
     words = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
     environment = os.environ | {"DAMRO_CACHE": str(bench.scratch / f"{bench.workload}-cache")}
     line, start = [sys.executable, "-m", f"damro_jax.{name}", *flags, *words], time.perf_counter()
@@ -42,7 +42,7 @@ def command(bench: Bench, name: str, *flags: str, first_byte: bool = False, **op
         if process.returncode:
             errors.seek(0)
             raise DamroError(f"damro {name} failed: {errors.read().decode(errors='replace').strip()}")
-    return (printed if first_byte else time.perf_counter()) - start
+    return (printed if name == "generate" and "--help" not in flags else time.perf_counter()) - start
 
 
 def cold_and_warm(bench: Bench, name: str, work: str, measure: Callable[[], float], repeats: int = 1) -> Timing:
@@ -62,7 +62,7 @@ def one_picture(bench: Bench) -> dict[str, Any]:
 def startup(bench: Bench) -> Outcome:
     helps = [cold_and_warm(bench, name, "--help", partial(command, bench, name, "--help"), 3) for name in COMMANDS]
     slowest = max(helps, key=lambda timing: timing.warm)
-    generate = partial(command, bench, "generate", "--no-tiles", first_byte=True, max_new_tokens=32)
+    generate = partial(command, bench, "generate", "--no-tiles", max_new_tokens=32)
     first = cold_and_warm(bench, "generate", "to the first token", partial(generate, **one_picture(bench)), 2)
     figures = [
         Figure("the slowest --help", slowest.warm, "s", at_most=0.3),

@@ -23,7 +23,8 @@ WEIGHTS_PER_SHARD = 32
 
 def write_weights(subject: Subject) -> int:
     """As safetensors shards in the subject's folder. Returns their size."""
-    folder, weights, where = Path(subject.source), open_checkpoint(subject.source).weights, {}
+    folder, weights = Path(subject.source), open_checkpoint(subject.source).weights
+    where: dict[str, str] = {}
     for start in range(0, len(weights), WEIGHTS_PER_SHARD):
         shapes = {
             name: shape for each in weights[start : start + WEIGHTS_PER_SHARD] for name, shape in each.sources.items()

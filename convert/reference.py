@@ -107,7 +107,7 @@ class Reference:
         index = {"instructblip": -2, "idefics3": -1}.get(self.kind) or self.config.vision_feature_layer
         # Hidden state 0 is the embeddings, so a positive index counts layers from 1.
         layer = self.vision_layers[index - 1 if index > 0 else index]
-        kept = {}
+        kept: dict[str, Tensor] = {}
         with (
             layer.layer_norm1.register_forward_hook(lambda module, args, output: kept.update(normed=output)),
             layer.register_forward_hook(lambda module, args, output: kept.update(output=output)),

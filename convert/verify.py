@@ -32,8 +32,8 @@ class Stage(NamedTuple):
 class LogitsProbe:
     layer: int = -1
 
-    def __call__(self, seen: Observation) -> dict[str, Any]:
-        return {"full": seen.full, "negative": seen.negative}
+    def __call__(self, observation: Observation) -> dict[str, Any]:
+        return {"full": observation.full, "negative": observation.negative}
 
 
 def close(name: str, ours: Any, theirs: Any) -> Stage:
@@ -64,11 +64,12 @@ def our_stages(checkpoint: Checkpoint, picture: Image, prompt: str) -> dict[str,
     model, processor = converted.streamed_model(checkpoint), checkpoint.processor
     decoding = make_decoding("damro", greedy=True, max_new_tokens=1)
     ((_, _, result),) = model.run([Request(picture, prompt)], [decoding], probe=LogitsProbe())
+    network: Any = model.network
     with jax.set_mesh(model.mesh):
         pixels = normalised(processor.tiles(picture), processor.normalisation)
         read = np.array([[processor.connector_ids(prompt)]], np.int32)
-        states, _ = model.network.vision(pixels[:1])
-        features = model.network.whole([model.network.encode(pixels[:1])[0]], read)
+        states, _ = network.vision(pixels[:1])
+        features = network.whole([network.encode(pixels[:1])[0]], read)
     arrays = {"pixels": pixels, "states": states[0], "features": features[0]}
     return {"result": result, **{name: np.asarray(array) for name, array in arrays.items()}}
 
@@ -79,7 +80,7 @@ def compare(origin: Checkpoint, copy: Checkpoint, picture: Image, prompt: str) -
     processor = copy.processor
     ours = our_stages(copy, picture, prompt)
     gc.collect()
-    result, folder, tower = ours["result"], origin.location.folder, origin.tower and origin.tower.folder
+    result, folder, tower = ours["result"], origin.location.folder, origin.tower.folder if origin.tower else None
     reference = Reference(folder, **asdict(copy.options), model=source.streamed_model(folder, tower), tower=tower)
     seen = reference.encode(picture)
     features = reference.project(seen.states[:1], prompt)[0]

@@ -71,7 +71,7 @@ def test_markup_stays_text(show, found, monkeypatch):
 
 def test_a_click_shows_that_tokens_numbers(show, found):
     page, answer = show(found), found.answers["damro"]
-    assert tokens(page, 1).all_text_contents() == answer.tokens
+    assert page.locator(".answer").last.text_content() == answer.result.text
     assert tokens(page, 1).evaluate_all("all => all.map(t => t.matches('.changed'))") == answer.changed.tolist()
     tokens(page, 1).nth(5).click()
     shown = [float(text.strip("<%")) for text in page.locator("tr.chosen td.share").all_text_contents()]

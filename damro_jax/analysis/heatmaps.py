@@ -33,10 +33,10 @@ def palette() -> np.ndarray:
 
 
 def overlay(picture: Image.Image, attention: np.ndarray, outliers: list[int]) -> Image.Image:
-    """A [grid, grid] map over the picture, with a frame around each outlier."""
+    """A [grid, grid] map over the picture in grey, with a frame around each outlier."""
     levels = (255 * attention / (attention.max() or 1)).round().astype(int)
     heat = Image.fromarray(palette()[levels]).resize((SIDE, SIDE), Image.Resampling.NEAREST)
-    painted = Image.alpha_composite(picture.resize((SIDE, SIDE)).convert("RGBA"), heat).convert("RGB")
+    painted = Image.alpha_composite(picture.convert("L").resize((SIDE, SIDE)).convert("RGBA"), heat).convert("RGB")
     cell, draw = SIDE / len(attention), ImageDraw.Draw(painted)
     for row, column in (divmod(index, len(attention)) for index in outliers):
         corners = (column * cell, row * cell, (column + 1) * cell - 1, (row + 1) * cell - 1)

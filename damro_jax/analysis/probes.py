@@ -39,10 +39,10 @@ class ConsistencyProbe:
 
     layer: int = -1
 
-    def __call__(self, seen: "Observation") -> dict[str, Array]:
+    def __call__(self, observation: "Observation") -> dict[str, Array]:
         return {
-            "overlap": overlap_counts(seen.saliency, seen.attention),
-            "share": outlier_share(seen.saliency, seen.attention),
+            "overlap": overlap_counts(observation.saliency, observation.attention),
+            "share": outlier_share(observation.saliency, observation.attention),
         }
 
 
@@ -52,15 +52,15 @@ class DetailProbe:
 
     layer: int = -1
 
-    def __call__(self, seen: "Observation") -> dict[str, Array]:
-        best = [jax.lax.top_k(scores, CANDIDATES)[1] for scores in (seen.full, seen.logprobs)]
-        ids = jnp.concatenate([*best, seen.token[None]])
+    def __call__(self, observation: "Observation") -> dict[str, Array]:
+        best = [jax.lax.top_k(scores, CANDIDATES)[1] for scores in (observation.full, observation.logprobs)]
+        ids = jnp.concatenate([*best, observation.token[None]])
         return {
-            "attention": seen.attention,
+            "attention": observation.attention,
             "candidates": ids,
-            "full": jax.nn.softmax(seen.full)[ids],
-            "negative": jax.nn.softmax(seen.negative)[ids],
-            "final": jnp.exp(seen.logprobs[ids]),
+            "full": jax.nn.softmax(observation.full)[ids],
+            "negative": jax.nn.softmax(observation.negative)[ids],
+            "final": jnp.exp(observation.logprobs[ids]),
         }
 
 

@@ -8,8 +8,13 @@ const picked = { answer: 0, step: 0 };
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const ranked = (values) => [...values.keys()].sort((a, b) => values[b] - values[a]);
 const shareOf = (values, indices) => sum(indices.map((index) => values[index])) / (sum(values) || 1);
-const percent = (share) => (share > 0 && share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +$/, (run) => "␣".repeat(run.length));
+
+// Contrast turns on ratios, so small shares keep a significant digit.
+function percent(share) {
+  if (share === 0 || share >= 0.001) return `${(100 * share).toFixed(1)}%`;
+  return share < 0.00001 ? "<.001%" : `${(100 * share).toPrecision(1)}%`;
+}
 
 function unpack({ peaks, levels }) {
   const bytes = new DataView(Uint8Array.from(atob(levels), (letter) => letter.charCodeAt(0)).buffer);
@@ -31,20 +36,28 @@ function paintMap(canvas, values) {
   const peak = Math.max(...values) || 1;
   context.drawImage(byId("picture"), 0, 0, canvas.width, canvas.height);
   if (byId("heat").checked) {
+    // In grey, so that the picture's own colours cannot pass for attention.
+    Object.assign(context, { globalCompositeOperation: "saturation", fillStyle: "#000" });
+    context.fillRect(0, 0, canvas.width, canvas.height);
+    context.globalCompositeOperation = "source-over";
     values.forEach((value, index) => {
       context.fillStyle = colour(value / peak);
       context.fillRect(...corner(index), cell, cell);
     });
   }
-  context.font = `bold ${Math.min(24, 0.62 * cell)}px system-ui, sans-serif`;
+  context.font = "bold 22px system-ui, sans-serif";
   context.textBaseline = "top";
   data.outliers.forEach((index, rank) => {
     const [x, y] = corner(index);
     Object.assign(context, { lineWidth: 3, strokeStyle: data.outlierColour, fillStyle: data.outlierColour });
     context.strokeRect(x + 1.5, y + 1.5, cell - 3, cell - 3);
     Object.assign(context, { lineWidth: 4, strokeStyle: "#000", lineJoin: "round" });
-    context.strokeText(rank + 1, x + 0.12 * cell, y + 0.14 * cell);
-    context.fillText(rank + 1, x + 0.12 * cell, y + 0.14 * cell);
+    // A small cell has its rank beside it, where the digits do not hide its colour.
+    const { width } = context.measureText(rank + 1);
+    const beside = x + cell + width + 3 > canvas.width ? x - width - 3 : x + cell + 3;
+    const place = cell > 60 ? [x + 9, y + 10] : [beside, y + 4];
+    context.strokeText(rank + 1, ...place);
+    context.fillText(rank + 1, ...place);
   });
   canvas.onpointermove = ({ offsetX, offsetY }) => {
     const along = (offset) => Math.min(data.grid - 1, Math.max(0, Math.floor((offset / canvas.clientWidth) * data.grid)));
@@ -104,7 +117,7 @@ function showAttention(attention) {
     row("encoder", (count) => shareOf(data.vision, byVision.slice(0, count))),
     row("decoder", (count) => shareOf(attention, byDecoder.slice(0, count))),
   ];
-  let summary = `These tokens get ${percent(sum(attention))} of the decoder's attention`;
+  let summary = `The tokens shown get ${percent(sum(attention))} of the decoder's attention`;
   if (data.patches) {
     const common = (count) => byVision.slice(0, count).filter((index) => byDecoder.slice(0, count).includes(index));
     rows.push(row("overlap, H", (count) => common(count).length / count));
@@ -173,7 +186,7 @@ function start() {
   const stops = Array.from({ length: 33 }, (_, at) => colour(at / 32, true));
   byId("scale").style.background = `linear-gradient(to right, ${stops})`;
   byId("vision-summary").textContent =
-    `The ${data.outliers.length} framed of ${data.vision.length} tokens hold ` +
+    `The framed tokens, ${data.outliers.length} of ${data.vision.length}, hold ` +
     `${percent(shareOf(data.vision, data.outliers))} of the attention.`;
   document.onkeydown = onKey;
   document.querySelectorAll("[data-save]").forEach((button) => (button.onclick = () => save(button.dataset.save)));
