@@ -142,7 +142,7 @@ class Alignment:
             raise DamroError(f"the data differ: the two sides have no question of {split} in common")
         if len(common) < max(len(left), len(right)):
             self.caveats.append(
-                f"The data differ: {split} has {len(left)} answers in A, {len(right)} in B, and {len(common)} in common."
+                f"The data differ: {split} has {len(left)} answers in A, {len(right)} in B and {len(common)} in both."
             )
         self.splits[split] = [left[identity][0] for identity in common]
         for answers, side in zip(self.answers, (left, right), strict=True):

@@ -39,6 +39,8 @@ def join(
                 cluster_detection_method="deactivate" if coordinator else None,
                 coordinator_bind_address=coordinator if local else None,
             )
+        # Starting the backend waits for every host, so it must come before anything that one host alone could fail at.
+        jax.local_devices()
     except (ValueError, RuntimeError) as error:
         hint = "" if coordinator else "; outside a known cluster, give --coordinator, --num-processes and --process-id"
         raise DamroError(f"--distributed: {str(error).splitlines()[0].rstrip('.')}{hint}") from None

@@ -15,11 +15,12 @@ from damro_jax.evaluation.subject import MODEL_OPTIONS, Subject
 from damro_jax.evaluation.variants import Methods, Variant, make_variants
 from damro_jax.evaluation.work import Entry, Lengths, Work, entry_for
 from damro_jax.files import PathName, as_path, digest, read_json, write_json
+from damro_jax.images import image_size
 from damro_jax.methods.base import require
 from damro_jax.progress import progress, remark
 from damro_jax.tasks.base import Task, YesNoTask
 from damro_jax.tasks.catalog import data_options, load_task
-from damro_jax.tasks.records import quoted
+from damro_jax.tasks.records import Problems, quoted
 
 if TYPE_CHECKING:
     from damro_jax.model import Model
@@ -81,7 +82,7 @@ class Run:
         )
         family = checkpoint.family.name
         self.work = Work(task, family, len(self.variants), None if expected_only else lengths)
-        checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
+        self._check()
         self.settings: dict[str, Any] = {
             "task": task.name,
             "prompt": task.prompt(task.questions[0]._replace(text="{question}"), family),
@@ -92,6 +93,16 @@ class Run:
             # The journal names a method by its place.
             "method_order": [variant.name for variant in self.variants],
         }
+
+    def _check(self) -> None:
+        try:
+            self.subject.checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
+        except DamroError:
+            # That check stops at the first broken image, and the user needs all of them.
+            problems = Problems()
+            problems.each(image_size, dict.fromkeys(request.image for request in self.work.requests))
+            problems.check()
+            raise
 
     def complete(self, out: PathName, hosts: Hosts, batch_size: int | None = None) -> Evaluation:
         require("batch_size", batch_size, 1, whole=True)

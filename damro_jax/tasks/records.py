@@ -111,7 +111,7 @@ def read_records(path: Path, problems: Problems) -> list[Record]:
     except DamroError as error:
         problems.add(str(error))
         return []
-    if text.strip() in ("", "[]"):
+    if not text.strip("[] \t\n"):
         problems.add(f"{path}: is empty")
     return problems.each(_as_record, entries)
 
