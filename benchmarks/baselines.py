@@ -17,6 +17,7 @@ from benchmarks.tuned import Tuned
 from benchmarks.weights import odd_noise, recipe
 from convert.layout import hub_name, skeleton
 from convert.reference import Reference
+from damro_jax.errors import DamroError
 
 # In the order in which they must run: the tuned ones change the model.
 BASELINES: dict[str, Any] = {"released": Released, "tuned": Tuned, "cached": partial(Tuned, reuse=True)}
@@ -52,13 +53,17 @@ def load(subject: Subject, device: str) -> Reference:
 @torch.no_grad()
 def time_baselines(subject: Subject, job: Job, samples: dict[str, int], device: str) -> list[Timing]:
     """Each baseline on the job's first `samples[name]` requests, scaled up to all of them."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise DamroError("this PyTorch cannot use the GPU; install a CUDA build, or pass --baselines none")
     reference = load(subject, device)
     rule = Rule(outliers=10 if subject.family.startswith("llava") else 4)
     timings = []
     for name in (name for name in BASELINES if name in samples):
         baseline, sample = BASELINES[name](reference, rule), job.first(samples[name])
         compiles = device == "cuda" and name != "released"
-        first_run = seconds(baseline.answer, sample if compiles else replace(sample.first(1), lengths=[2]))
+        first_run = seconds(
+            baseline.answer, sample if compiles else replace(job, requests=job.requests[:1], lengths=[2])
+        )
         timed = seconds(baseline.answer, sample)
         warm = timed * len(job.requests) / len(sample.requests)
         work = str(job) if sample == job else f"scaled from {sample}"

@@ -36,12 +36,14 @@ class Job:
     settings: dict[str, Any] = field(default_factory=lambda: {"method": "damro"})
 
     def first(self, count: int) -> "Job":
+        """A fair sample: lengths that vary come in pairs with the same mean, so a pair is not split."""
+        count += count % 2 * (len(set(self.lengths)) > 1)
         return replace(self, requests=self.requests[:count], lengths=self.lengths[:count])
 
     def __str__(self) -> str:
         images, low, high = len({image for image, _ in self.requests}), min(self.lengths), max(self.lengths)
         tokens = str(low) if low == high else f"{low} to {high}"
-        return f"{len(self.requests)} x {tokens} tokens, {images} image{'s' * (images > 1)}"
+        return f"{len(self.requests)} x {tokens} token{'s' * (high > 1)}, {images} image{'s' * (images > 1)}"
 
 
 def image_name(index: int) -> str:

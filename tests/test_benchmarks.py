@@ -97,10 +97,10 @@ def test_prompts_are_as_long_as_with_vicunas_tokenizer(shared):
     assert sorted(OBJECTS) == sorted(category["name"] for category in categories)
 
 
-def test_any_even_sample_of_captions_has_the_mean_length(tmp_path):
-    lengths = inputs.caption_job(tmp_path, 6).lengths
-    assert (min(lengths), max(lengths)) == (60, 180)
-    assert [np.mean(lengths[:count]) for count in (2, 4, 6)] == [120] * 3
+def test_any_sample_of_captions_has_the_mean_length(tmp_path):
+    job = inputs.caption_job(tmp_path, 6)
+    assert (min(job.lengths), max(job.lengths)) == (60, 180)
+    assert [np.mean(job.first(count).lengths) for count in range(1, 7)] == [120] * 6
 
 
 def test_a_decoding_step_reads_vicunas_weights():

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from damro_jax.model import Model
 
 FORMAT = 1
-SHOWN_OVERLAPS = (1, 3, 10)
+SHOWN_OVERLAPS = (1, 10)
+FEW = 30
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ class Study:
             for group, found in groups.items()
         ]
         header = ["level", "group", "count", "F", *(f"H_{size}" for size in SHOWN_OVERLAPS)]
-        note = "95% intervals by resampling images. Where a difference's holds 0, these images do not show one."
-        return str(Table(f"Attention study: {len(self.captions)} images, layer {self.layer}", header, rows, [note], 2))
+        notes = ["95% intervals by resampling images. Where one holds 0, these images do not tell the groups apart."]
+        if any(groups[group]["count"] < FEW for groups in self.levels.values() for group in GROUPS):
+            notes.append(f"A group has fewer than {FEW} members, so its intervals may be too narrow; use more images.")
+        return str(Table(f"Attention study: {len(self.captions)} images, layer {self.layer}", header, rows, notes, 2))
 
 
 class ProbedWork(Work):

@@ -31,6 +31,7 @@ def panels(title: str, label: str, width: float) -> tuple[Figure, dict[str, Any]
         each.set_title(f"{level.capitalize()} level", fontsize="medium")
         each.spines[["top", "right"]].set_visible(False)
         each.grid(axis="y", color="0.9")
+        each.set_axisbelow(True)
     axes[LEVELS[0]].set_ylabel(label)
     return figure, axes
 
