@@ -55,7 +55,7 @@ def _write_contents(folder: Path, files: Files, tensors: Iterable[tuple[str, np.
     import orbax.checkpoint as ocp
 
     files.write(folder)
-    index = {}
+    index: dict[str, Any] = {}
     with ocp.Checkpointer(_handler()) as checkpointer:
         for number, part in enumerate(_parts(tensors)):
             checkpointer.save(folder / WEIGHTS / str(number), part)

@@ -8,7 +8,7 @@ from damro_jax.models.files import Files
 _DECODER_TYPES = {"LlavaLlamaForCausalLM": "llama"}
 _NOT_THE_DECODERS = ("mm_", "tune_", "freeze_", "unfreeze_", "use_mm_", "image_", "architectures", "_name_or_path")
 # Each option's first value is what LLaVA assumes where it is absent.
-_OPTIONS = {
+_OPTIONS: dict[str, list[object]] = {
     "mm_use_im_start_end": [False],
     "mm_vision_select_feature": ["patch"],
     "mm_patch_merge_type": ["flat"],

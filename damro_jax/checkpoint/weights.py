@@ -124,7 +124,7 @@ def fill(network: Family, read: Read, dtype: str, mesh: Mesh, quantize: bool) ->
             layer, name = network.decoder.layers[weight.path[2]], weight.path[3]
             setattr(layer, name, Int8Linear(getattr(layer, name)))
             value = getattr(layer, name).weight.get_value()
-            weight.param.get_value().delete()
+            weight.param.set_value(None)
         # The device works on one weight while the next is read, and falls no further behind.
         jax.block_until_ready(previous)
         previous = value

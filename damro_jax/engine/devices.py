@@ -58,7 +58,7 @@ def make_mesh(shape: str | None, weight_bytes: int) -> Mesh:
 
 def cache_programs() -> None:
     """Keep compiled programs between runs, unless the user has set up JAX's cache."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         from jax.experimental.compilation_cache import compilation_cache
 
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))

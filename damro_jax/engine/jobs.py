@@ -92,17 +92,17 @@ class JobMaker:
     def job(self, picture: Picture, layout: Layout, rows: list[Row]) -> Job:
         """Rows that already have tokens go on from them."""
         prompts = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
-        keys = [(row.prompt, view, *row.tokens) for row in rows for view in self.views[row.decoding]]
+        keys = [(row.prompt, view, tuple(row.tokens)) for row in rows for view in self.views[row.decoding]]
         distinct = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         sequences = []
-        for prompt, (source, shown), *tokens in distinct:
+        for prompt, (source, shown), tokens in distinct:
             items = self._items(prompt, layout, shown)
             offset = (source or 0) * SOURCE_ROWS + self.reads_prompt * prompts[prompt] * self.processor.tokens_per_tile
             sequences.append(np.concatenate([items - offset * (items < 0), np.array(tokens, np.int32)], dtype=np.int32))
         tree = merge(sequences)
         leaves, leaf_of = np.unique(tree.leaves, return_inverse=True)
         branches = leaf_of[[distinct[key] for key in keys]].reshape(-1, 2)
-        sources = {source for _, (source, _), *_ in distinct if source is not None}
+        sources = {source for _, (source, _), _ in distinct if source is not None}
         return Job(picture, layout, rows, list(prompts), tree, leaves, branches, sources)
 
     def _split(self, rows: list[Row], layout: Layout, most_rows: int) -> Iterator[list[Row]]:

@@ -77,12 +77,12 @@ def step(decoder: Decoder, pool: Pool, cursor: Array, sampler: Sampler, ring: Ri
         watched_layer(decoder, sampler),
     )
     logits = decoder.head(output.states)
-    drawn, _ = draw(sampler, logits, output.attention, pool.saliency, lanes.of_branch, rows.tickets, rows.count)
+    drawn, _ = draw(sampler, logits, output.attention, pool.saliency, lanes.of_branch, rows.tickets, rows.drawn)
     rows = Rows(
         rows.tickets,
         live=jnp.where(lanes.served, drawn.status == Status.GOING, rows.live),
         token=jnp.where(lanes.served, drawn.token, rows.token),
-        count=rows.count + lanes.served,
+        drawn=rows.drawn + lanes.served,
         position=rows.position + served,
         last=jnp.where(served, entry, rows.last),
     )

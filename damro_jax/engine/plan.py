@@ -13,7 +13,9 @@ from damro_jax.models.config import DecoderConfig
 # step is read in vain: many images want close rungs, and a conversation wants few.
 SHORT_RUNGS = (8, 32)
 LONG_RUNGS = (64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
-FEW_JOBS_RUNGS = (256, 1024, 8192)
+FEW_LANES_RUNGS = (256, 1024, 2048, 4096, 8192)
+FEW_LANES = 8
+# So few jobs are worth no compile of their own, and take a coarse size.
 FEW_JOBS = 4
 # The batch is sized so that answers of this length fit; a longer one moves to a smaller batch if memory is short.
 EXPECTED_STEPS = 256
@@ -64,6 +66,7 @@ class Plan:
     lanes: int
     rungs: tuple[int, ...]
     """An answer that outgrows the last goes on in a later, smaller batch. Empty if no answer passes one token."""
+    wide_cache: bool
     device_bytes: int
 
     def places(self, count: int) -> np.ndarray:
@@ -100,11 +103,14 @@ def make_plan(
     lanes = lanes + -lanes % 4 if lanes > 4 else lanes
     needed = max(row.limit - len(row.tokens) for job in jobs for row in job.rows) - 1
     written = max(len(row.tokens) for job in jobs for row in job.rows)
-    ladder = SHORT_RUNGS if short else FEW_JOBS_RUNGS if few else LONG_RUNGS
+    ladder = SHORT_RUNGS if short else FEW_LANES_RUNGS if len(jobs) * lanes <= FEW_LANES else LONG_RUNGS
     enough = next((rung for rung in ladder if rung >= min(needed, max(EXPECTED_STEPS, 2 * written))), ladder[-1])
 
     split = hardware.model_shards if config.kv_heads % hardware.model_shards == 0 else 1
-    layer_entry = 2 * config.kv_heads * config.head_width * hardware.itemsize // split
+    # XLA's CPU backend rewrites a 16-bit cache whole at every step. That is a small part of a conversation's step,
+    # but most of a batch's, so a batch spends the memory on float32.
+    wide = hardware.platform == "cpu" and not few
+    layer_entry = 2 * config.kv_heads * config.head_width * (4 if wide else hardware.itemsize) // split
     entry = layer_entry * config.num_hidden_layers
 
     def slot_bytes(steps: int) -> int:
@@ -136,4 +142,4 @@ def make_plan(
     slots = min(asked or bucket_below(most), bucket(share))
     rungs = tuple(rung for rung in ladder if slot_bytes(rung) * slots <= room) if needed else ()
     used = prefill_bytes(batch) + slots * slot_bytes(fitting[-1])
-    return Plan(hardware.shards, min(batch, slots), slots, tokens, rows, leaves, lanes, rungs, used)
+    return Plan(hardware.shards, min(batch, slots), slots, tokens, rows, leaves, lanes, rungs, wide, used)

@@ -24,7 +24,8 @@ class Rows(NamedTuple):
     live: Bool[Array, "B R"]
     token: Int[Array, "B R"]
     """Drawn, and not yet read."""
-    count: Int[Array, "B R"]
+    drawn: Int[Array, "B R"]
+    """How many tokens the answer has."""
     position: Int[Array, "B R 2"]
     last: Int[Array, "B R 2"]
     """Where the branch's latest token lies in the cache. Branches that agree on this have the same history."""
@@ -41,7 +42,7 @@ class Pool(NamedTuple):
         return Pool([entries.constrained() for entries in self.cache], *rest)
 
 
-def _specs(tree: Any) -> Any:
+def specs(tree: Any) -> Any:
     def spec(node: Any) -> Any:
         return (
             partition(("images", "heads"), node.keys.shape[1])
@@ -54,15 +55,15 @@ def _specs(tree: Any) -> Any:
 
 def _on_each_shard(function: Any, *trees: Any) -> Any:
     """Slots never leave their device, so slot numbers count from each device's first."""
-    return jax.shard_map(function, in_specs=_specs(trees), out_specs=_specs(trees[0]), check_vma=False)(*trees)
+    return jax.shard_map(function, in_specs=specs(trees), out_specs=specs(trees[0]), check_vma=False)(*trees)
 
 
-@partial(jax.jit, static_argnames=("slots", "length"))
-def empty_like(batch: Pool, slots: int, length: int) -> Pool:
+@partial(jax.jit, static_argnames=("slots", "length", "wide"))
+def empty_like(batch: Pool, slots: int, length: int, wide: bool = False) -> Pool:
     def zeros(x: Array, *tail: int) -> Array:
         return jnp.zeros((slots, *x.shape[1 : x.ndim - len(tail)], *tail), x.dtype)
 
-    cache = jax.tree.map(lambda x: zeros(x, length, x.shape[-1]), batch.cache)
+    cache = jax.tree.map(lambda x: zeros(x, length, x.shape[-1]).astype(jnp.float32 if wide else x.dtype), batch.cache)
     return Pool(cache, zeros(batch.visible, length), *jax.tree.map(zeros, (batch.rows, batch.saliency))).constrained()
 
 
@@ -73,6 +74,7 @@ def insert(pool: Pool, batch: Pool, slots: Int[Array, " B"]) -> Pool:
 
     def write(pool: Pool, batch: Pool, slots: Array) -> Pool:
         def put(whole: Array, new: Array) -> Array:
+            new = new.astype(whole.dtype)
             for index in range(len(new)):
                 whole = jax.lax.dynamic_update_slice(whole, new[index, None], (slots[index], *[0] * (new.ndim - 1)))
             return whole
@@ -97,7 +99,7 @@ def _take_entries(tree: Any, entries: Int[Array, " N"], axis: int) -> Any:
     def take(tree: Any, entries: Array) -> Any:
         return jax.tree.map(lambda x: jnp.take(x, entries, axis=axis, mode="fill", fill_value=0), tree)
 
-    return jax.shard_map(take, in_specs=(_specs(tree), partition(())), out_specs=_specs(tree), check_vma=False)(
+    return jax.shard_map(take, in_specs=(specs(tree), partition(())), out_specs=specs(tree), check_vma=False)(
         tree, entries
     )
 

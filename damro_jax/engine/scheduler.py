@@ -144,23 +144,21 @@ class Scheduler:
         yield from self._results()
 
     def _decode(self, jobs: Sequence[Job], plan: Plan, short: bool, outgrown: list[Flight]) -> Answers:
-        slots, batches, waiting = Slots(plan, self.mesh), self._batches(jobs, plan), len(jobs)
+        """The device always has a prefill to work on while the host reads and hands over what came before."""
+        slots, waiting, ready = Slots(plan, self.mesh), len(jobs), None
+        prefills = (self._prefill(part, batch, plan) for part, batch in self._batches(jobs, plan))
         steps = 1 if self.stream else LOG_STEPS
         while waiting or slots.live():
             while waiting and slots.has_room:
-                part, batch = next(batches)
-                slots.admit(*self._prefill(part, batch, plan))
-                waiting -= len(part)
-                # The device has the batch just sent to work on, while the host hands over what came before it.
-                self._read_openings(leave=1)
-                yield from self._results()
-            if self.stream:
-                self._read_openings()
+                waiting -= slots.admit(*(ready or next(prefills)))
+                ready = None
+                self._read_openings(leave=0 if self.stream else 1)
                 yield from self._results()
             started = time.perf_counter()
             tail = slots.size if short else slots.size - slots.size // SHRINK
             log = slots.advance(self.network.decoder, self.sampler, steps, plan.batch if waiting else tail)
-            self._read_openings()
+            ready = ready or next(prefills, None)
+            self._read_openings(leave=1 if ready else 0)
             yield from self._results()
             done = self._read_log(slots, log)
             slots.turn(done)
@@ -169,8 +167,5 @@ class Scheduler:
             if not waiting and not short and slots.live():
                 slots.shrink()
             if slots.live() and not slots.steps_left:
-                if larger := [rung for rung in plan.rungs if rung > slots.ring.steps]:
-                    slots.grow(larger[0])
-                else:
-                    outgrown += slots.evict()
+                slots.make_room(waiting > 0, outgrown)
         yield from self._results()

@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from numpy.typing import ArrayLike
 
 from damro_jax.engine import pool as device
 from damro_jax.engine.answers import Flight
 from damro_jax.engine.loop import Log, Ring, advance
-from damro_jax.engine.plan import Plan
+from damro_jax.engine.plan import EXPECTED_STEPS, Plan
 from damro_jax.engine.sampling import Sampler
 from damro_jax.models.decoder import Decoder
 from damro_jax.models.sharding import partition
@@ -25,7 +26,7 @@ class Slots:
         self.flights: list[list[Flight | None]] = [[None] * plan.slots for _ in range(plan.shards)]
         self.pool: device.Pool
 
-    def _spread(self, values: object) -> jax.Array:
+    def _spread(self, values: ArrayLike) -> jax.Array:
         return jax.device_put(np.ravel(values), NamedSharding(self.mesh, partition(("images",), sizes=self.mesh.shape)))
 
     def live(self) -> list[tuple[int, Flight]]:
@@ -45,18 +46,19 @@ class Slots:
         """Before the ring would overwrite the oldest job's first step."""
         return self.ring.steps - max(flight.age for _, flight in self.live())
 
-    def admit(self, batch: device.Pool, flights: list[Flight]) -> None:
+    def admit(self, batch: device.Pool, flights: list[Flight]) -> int:
         plan = self.plan
         targets = [[slot for slot, flight in enumerate(shard) if not flight][: plan.batch] for shard in self.flights]
         for number, flight in enumerate(flights):
             self.flights[number % plan.shards][targets[number % plan.shards][number // plan.shards]] = flight
         with jax.set_mesh(self.mesh):
             if not hasattr(self, "pool"):
-                self.pool = device.empty_like(batch, self.size * plan.shards, self.ring.end)
-            self.pool = device.insert(self.pool, batch, self._spread(np.int32(targets)))
+                self.pool = device.empty_like(batch, self.size * plan.shards, self.ring.end, plan.wide_cache)
+            self.pool = device.insert(self.pool, batch, self._spread(targets))
+        return len(flights)
 
     def advance(self, decoder: Decoder, sampler: Sampler, steps: int, until_free: int) -> Log:
-        limits = np.int32([self.cursor, min(steps, self.steps_left, LOG_STEPS), until_free])
+        limits = np.array([self.cursor, min(steps, self.steps_left, LOG_STEPS), until_free], np.int32)
         with jax.set_mesh(self.mesh), jax.profiler.TraceAnnotation("decode"):
             self.pool, log = advance(decoder, self.pool, *limits, sampler=sampler, ring=self.ring, log_steps=LOG_STEPS)
         return log
@@ -70,7 +72,16 @@ class Slots:
             [flight if flight and flight.unfinished else None for flight in shard] for shard in self.flights
         ]
 
-    def grow(self, steps: int) -> None:
+    def make_room(self, more_to_come: bool, outgrown: list[Flight]) -> None:
+        """A longer ring slows every slot, so a rare long answer is set aside for later instead."""
+        larger = next((rung for rung in self.plan.rungs if rung > self.ring.steps), None)
+        rare = more_to_come and len(outgrown) < self.size * self.plan.shards // SHRINK
+        if larger and (larger <= EXPECTED_STEPS or not rare):
+            self._grow(larger)
+        else:
+            outgrown += self._evict()
+
+    def _grow(self, steps: int) -> None:
         """Unroll the ring, oldest step first, into a longer one."""
         old, new = self.ring, self.ring._replace(steps=steps)
         unrolled = np.roll(np.arange(old.start, old.end), -self.cursor * old.lanes)
@@ -79,7 +90,7 @@ class Slots:
             self.pool = device.keep_entries(self.pool, entries)
         self.ring, self.cursor = new, old.steps
 
-    def evict(self) -> list[Flight]:
+    def _evict(self) -> list[Flight]:
         """Give up the jobs that fill the ring."""
         full = np.zeros(self.size * self.plan.shards, bool)
         evicted = []
@@ -97,4 +108,4 @@ class Slots:
             kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.flights]
             self.flights = [[shard[slot] for slot in slots] for shard, slots in zip(self.flights, kept, strict=True)]
             with jax.set_mesh(self.mesh):
-                self.pool = device.keep_slots(self.pool, self._spread(np.int32(kept)))
+                self.pool = device.keep_slots(self.pool, self._spread(kept))

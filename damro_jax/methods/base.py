@@ -15,7 +15,7 @@ Logits = Float[Array, " vocabulary"]
 
 def require(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
     """Refuse a setting outside [low, high]. None passes: it stands for a default."""
-    kind = Integral if whole else Real
+    kind: Any = Integral if whole else Real
     if value is not None and not (isinstance(value, kind) and low <= value <= high and math.isfinite(value)):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         noun = "whole number" if whole else "number"

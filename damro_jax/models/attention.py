@@ -1,7 +1,7 @@
 """Attention: a few queries against a shared cache, and many queries at once. Axis letters are in `layers.py`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from damro_jax.models import matmul
-from damro_jax.models.matmul import einsum
+from damro_jax.models.matmul import dot, dot_streaming
 from damro_jax.models.sharding import mesh_in_force, partition
 
 # Finite, so that a padding query that sees nothing gives no NaN.
@@ -19,14 +19,16 @@ QUERY_BLOCK = 256
 SMALL_HEAD = 128 * 128
 
 
-def softmax_scores(query: Float[Array, "*H G K"], keys: Float[Array, "*H N K"], visible: Array | None) -> Array:
-    scores = einsum("...gk,...nk->...gn", query.astype(keys.dtype), keys) * query.shape[-1] ** -0.5
+def softmax_scores(
+    query: Float[Array, "*H G K"], keys: Float[Array, "*H N K"], visible: Array | None = None, product: Any = dot
+) -> Float[Array, "*H G N"]:
+    scores = product(query.astype(keys.dtype), keys, batch=keys.ndim - 2) * query.shape[-1] ** -0.5
     return jax.nn.softmax(scores if visible is None else jnp.where(visible, scores, HIDDEN))
 
 
-def _attend(query: Array, keys: Array, values: Array, visible: Array | None) -> tuple[Array, Array]:
-    weights = softmax_scores(query, keys, visible)
-    return einsum("...gn,...nk->...gk", weights.astype(values.dtype), values), weights
+def _attend(query: Array, keys: Array, values: Array, visible: Array | None, product: Any = dot) -> tuple[Array, Array]:
+    weights = softmax_scores(query, keys, visible, product)
+    return dot(weights.astype(values.dtype), values, (-1, -2), batch=values.ndim - 2), weights
 
 
 def attend_shared(
@@ -36,13 +38,27 @@ def attend_shared(
     visible: Bool[Array, "B S N"] | None,
 ) -> tuple[Float[Array, "B S H G K"], Float[Array, "B S H G N"]]:
     """A branch is a query and a mask. The cache is left unmapped, so all of an image's branches read it once."""
-    over_branches = jax.vmap(_attend, in_axes=(0, None, None, 0))
-    return jax.vmap(over_branches)(queries, keys, values, visible)
+    images, branches, heads, group, width = queries.shape
+    on_cpu = matmul.platform() == "cpu"
+    if on_cpu and branches * group == 1:
+        # A single query would make XLA widen the whole cache first.
+        attended, weights = attend_shared(jnp.repeat(queries, 2, axis=3), keys, values, visible)
+        return attended[:, :, :, :1], weights[:, :, :, :1]
+    one_head = partial(_attend, product=dot_streaming if on_cpu and keys.dtype == jnp.float32 else dot)
+    over_branches = jax.vmap(one_head, in_axes=(0, None, None, 0))
+    over_heads = jax.vmap(over_branches, in_axes=(0, 0, 0, None))
+    # A head's queries form one axis; with two, XLA transposes the cache to suit them.
+    flat = queries.swapaxes(1, 2).reshape(images, heads, branches * group, width)
+    masks = None if visible is None else jnp.repeat(visible, group, axis=1)
+    attended, weights = (
+        x.reshape(images, heads, branches, group, -1).swapaxes(1, 2)
+        for x in jax.vmap(over_heads)(flat, keys, values, masks)
+    )
+    return attended, weights
 
 
-def has_cudnn(dtype: jnp.dtype, head_width: int) -> bool:
-    if matmul.platform() != "gpu" or dtype == jnp.float32 or head_width % 8 or head_width > 128:
-        return False
+def cudnn_is_usable() -> bool:
+    """Its attention needs an NVIDIA GPU from Ampere on."""
     device = jax.local_devices()[0]
     return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
 
@@ -78,7 +94,8 @@ def attend(
     values: Float[Array, "B N H K"],
     visible: Bool[Array, "B T N"] | None = None,
 ) -> Float[Array, "B T H G K"]:
-    if has_cudnn(keys.dtype, keys.shape[-1]):
+    width = keys.shape[-1]
+    if keys.dtype != jnp.float32 and width % 8 == 0 and width <= 128 and cudnn_is_usable():
         kernel = _with_cudnn
     elif matmul.platform() == "cpu" and queries.shape[1] * keys.shape[1] > SMALL_HEAD:
         kernel = _head_by_head

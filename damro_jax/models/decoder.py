@@ -1,6 +1,7 @@
 """The Llama decoder. It takes embeddings, positions and masks, never pixels. Axis letters are in `layers.py`."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -105,9 +106,9 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Array, KeyValues, Array]:
         queries, *entries = self._project(self.qkv, x, rotate)
         # One write index for all images keeps this an update in place; a mapped one would be a scatter.
-        pairs = zip(cache, entries, strict=True)
-        cache = KeyValues(
-            *(jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), cursor, 2) for old, new in pairs)
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=cursor, axis=2)
+        cache = jax.tree.map(
+            lambda old, new: write(old, new.swapaxes(1, 2).astype(old.dtype)), cache, KeyValues(*entries)
         )
         attended, weights = attend_shared(queries, *cache, visible)
         return self._finish(x, attended), cache.constrained(), weights.mean(axis=(2, 3))

@@ -4,7 +4,6 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -55,10 +54,10 @@ class Family(nnx.Module):
         """One tile's features and, with `rank`, the scores that pick its outliers."""
         raise NotImplementedError
 
-    def whole(self, tiles: list[Array], prompts: np.ndarray | None) -> Features:
+    def whole(self, tiles: list[Array], prompts: Array | None) -> Features:
         """The rows that the whole image's items refer to."""
         return tiles[0] if len(tiles) == 1 else _join(tiles)
 
-    def picked(self, tile: Array, order: Int[Array, "B tokens"], count: int, prompts: np.ndarray | None) -> Features:
+    def picked(self, tile: Array, order: Int[Array, "B tokens"], count: int, prompts: Array | None) -> Features:
         """The rows that the items of a view of the first `count` in `order` refer to."""
         return _take(tile, order)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from damro_jax.errors import DamroError
@@ -141,11 +140,12 @@ class InstructBlip(Family):
     def encode(self, pixels: Array, rank: bool = True) -> tuple[Array, Array | None]:
         return self.vision(pixels, rank)
 
-    def _read(self, states: Array, shown: Array | np.ndarray, prompts: np.ndarray | None) -> Array:
+    def _read(self, states: Array, shown: Array, prompts: Array | None) -> Array:
+        assert prompts is not None
         return _project_queries(self.projector, self.qformer(prompts, states, shown), self.queries)
 
-    def whole(self, tiles: list[Array], prompts: np.ndarray | None) -> Array:
-        return self._read(tiles[0], np.ones(tiles[0].shape[:2], bool), prompts)
+    def whole(self, tiles: list[Array], prompts: Array | None) -> Array:
+        return self._read(tiles[0], jnp.ones(tiles[0].shape[:2], bool), prompts)
 
-    def picked(self, tile: Array, order: Array, count: int, prompts: np.ndarray | None) -> Array:
+    def picked(self, tile: Array, order: Array, count: int, prompts: Array | None) -> Array:
         return self._read(tile, _shown_states(order, count, self.first_patch), prompts)

@@ -1,6 +1,6 @@
 """The layers that every model shares. Activations are float32; only products run in the weights' type.
 
-Axis letters, here and in every einsum: B images, T and S query tokens, N key tokens, D model width, F output width,
+Axis letters, here and in every shape: B images, T and S query tokens, N key tokens, D model width, F output width,
 H key/value heads, G query heads per key/value head, K head width, V vocabulary.
 """
 
@@ -78,7 +78,9 @@ class Embedding(nnx.Module):
         self.weight = declare(count, width)
 
     def __call__(self, ids: Array) -> Array:
-        return jnp.take(self.weight.get_value(), ids, axis=0, mode="clip").astype(jnp.float32)
+        # Tied to the ids, so that XLA cannot widen the whole table ahead of a loop.
+        table, ids = jax.lax.optimization_barrier((self.weight.get_value(), ids))
+        return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
 
 class RMSNorm(nnx.Module):

@@ -1,6 +1,7 @@
 """Products with a weight matrix, in the form that each platform runs fastest."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +18,26 @@ def platform() -> str:
     return jax.default_backend()
 
 
-def einsum(subscripts: str, left: Array, right: Array, out: jnp.dtype = jnp.float32) -> Array:
+def dot(
+    left: Array, right: Array, axes: tuple[int, int] = (-1, -1), *, batch: int = 0, out: Any = jnp.float32
+) -> Array:
+    """Contract one axis of each, after `batch` shared leading axes. Unlike einsum, this never swaps the operands."""
     # Float32 would otherwise mean TF32 on a GPU and bfloat16 on a TPU.
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=out)
+    numbers = ((axes[0] % left.ndim,), (axes[1] % right.ndim,)), (tuple(range(batch)),) * 2
+    return lax.dot_general(left, right, numbers, precision=precision, preferred_element_type=out)
+
+
+def dot_streaming(few: Array, many: Array, batch: int = 0) -> Array:
+    """`dot(few, many)` for a CPU, which repacks the right operand each call: the barrier keeps `many` on the left."""
+    return jnp.moveaxis(lax.optimization_barrier(dot(many, few, batch=batch)), batch, -1)
 
 
 def project(x: Float[Array, "*rows D"], weight: Shaped[Array, "F D"], *, rounded: bool = True) -> Array:
     """`x @ weight.T` as float32. With `rounded`, an accelerator passes the result through x's type, to save traffic."""
     if platform() != "cpu":
         out = x.dtype if rounded else jnp.float32
-        return einsum("...d,fd->...f", x, weight.astype(x.dtype), out).astype(jnp.float32)
+        return dot(x, weight.astype(x.dtype), out=out).astype(jnp.float32)
     rows = x.reshape(-1, x.shape[-1])
     native = weight.dtype in (jnp.float32, jnp.bfloat16)
     return (_on_cpu if native else _widened_on_cpu)(rows, weight).reshape(*x.shape[:-1], -1)
@@ -35,12 +45,9 @@ def project(x: Float[Array, "*rows D"], weight: Shaped[Array, "F D"], *, rounded
 
 def _on_cpu(rows: Array, weight: Array) -> Array:
     if len(rows) > FEW_ROWS:
-        return einsum("td,fd->tf", rows, weight)
-    # XLA repacks the right operand on every call, so the weights go on the left; the barrier keeps them there.
-    # A single row would make it widen all the weights first.
-    padded = jnp.pad(rows, ((0, len(rows) == 1), (0, 0)))
-    product = lax.dot_general(weight, padded, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
-    return lax.optimization_barrier(product).T[: len(rows)]
+        return dot(rows, weight)
+    # A single row would make XLA widen all the weights first.
+    return dot_streaming(jnp.pad(rows, ((0, len(rows) == 1), (0, 0))), weight)[: len(rows)]
 
 
 def _widened_on_cpu(rows: Array, weight: Array) -> Array:

@@ -42,7 +42,8 @@ class Attention(nnx.Module):
         queries = self.query(x).reshape(*x.shape[:2], self.heads, 1, -1)
         pairs = self.key_value(source).reshape(*source.shape[:2], self.heads, 2, -1).astype(self.query.dtype)
         mask = jnp.broadcast_to(visible[:, None], (*x.shape[:2], source.shape[1]))
-        attended, _ = attend_shared(queries, *jnp.unstack(pairs.swapaxes(1, 2), axis=3), mask)
+        keys, values = jnp.unstack(pairs.swapaxes(1, 2), axis=3)
+        attended, _ = attend_shared(queries, keys, values, mask)
         return self.norm(x + self.out(attended.reshape(x.shape)))
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from damro_jax.models.attention import attend, softmax_scores
 from damro_jax.models.config import VisionConfig
 from damro_jax.models.layers import LayerNorm, Linear, Mlp, declare
-from damro_jax.models.matmul import einsum, project
+from damro_jax.models.matmul import dot, project
 from damro_jax.models.sharding import constrain
 
 # From a layer's queries and keys, [B, T, H, K], to a score per patch whose softmax is the attention map.
@@ -20,17 +20,18 @@ Ranking = Callable[[Array, Array], Array]
 
 def class_affinity(queries: Array, keys: Array) -> Array:
     """The class token's query against each patch's key over the whole width, with no split into heads."""
-    return einsum("bhk,bnhk->bn", queries[:, 0], keys[:, 1:]) * (keys.shape[2] * keys.shape[3]) ** -0.5
+    queries, keys = (x.reshape(*x.shape[:2], -1) for x in (queries, keys))
+    return dot(queries[:, 0], keys[:, 1:], batch=1) * keys.shape[2] ** -0.5
 
 
 def class_attention(queries: Array, keys: Array) -> Array:
-    weights = softmax_scores(queries[:, 0, :, None], keys.swapaxes(1, 2), None)
+    weights = softmax_scores(queries[:, 0, :, None], keys.swapaxes(1, 2))
     return jnp.log(weights[:, :, 0, 1:].mean(axis=1))
 
 
 def attention_received(queries: Array, keys: Array) -> Array:
     by_head = (jnp.moveaxis(queries, 2, 0), jnp.moveaxis(keys, 2, 0))
-    return jnp.log(jax.lax.map(lambda head: softmax_scores(*head, None).mean(axis=1), by_head).mean(axis=0))
+    return jnp.log(jax.lax.map(lambda head: softmax_scores(*head).mean(axis=1), by_head).mean(axis=0))
 
 
 class PatchEmbedding(nnx.Module):
