@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from damro_jax.cli import Parser, options, released, run
-from damro_jax.cli.data_options import add_data_options, add_run_options
+from damro_jax.cli.data_options import add_data_options, add_paper_model_option, add_run_options
 from damro_jax.errors import DamroError
 from damro_jax.progress import remark
 
@@ -37,6 +37,8 @@ def make_parser() -> Parser:
         description = "The methods default to original and damro. Several values of a setting make a grid."
         add = command.add_argument_group("comparison", description).add_argument
         add("--controls", action="store_true", help="add greedy, cutoff only, random tokens and the matched yes-bias")
+        if task in ("pope", "chair", "mme"):
+            add_paper_model_option(command)
         if task in ("pope", "mme"):
             add("--expected-only", action="store_true", help="expected scores from the first token, and no answers")
     return parser
@@ -55,7 +57,7 @@ def evaluate(args: Namespace, *, as_released: bool = False) -> "Evaluation":
         from damro_jax.evaluation.runner import DEFAULT_METHODS, Run
         from damro_jax.evaluation.subject import Subject
 
-        subject = Subject(args.model, **options.picture_settings(args), **options.device_settings(args))
+        subject = Subject.from_arguments(args)
         decoding = options.given(args, options.METHOD_SETTINGS + options.SAMPLING_SETTINGS)
         expected_only = getattr(args, "expected_only", False)
         planned = Run(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from damro_jax.cli import Parser, options, run
-from damro_jax.cli.data_options import add_images_option, add_run_options, add_truth_options
+from damro_jax.cli.data_options import add_images_option, add_paper_model_option, add_run_options, add_truth_options
 from damro_jax.files import as_path
 from damro_jax.progress import remark
 
@@ -28,6 +28,7 @@ def make_parser() -> Parser:
     add_truth_options(group)
     add("--mme-data", metavar="PATH", help="MME's folder, or its parquet files")
     options.add_model_options(parser)
+    add_paper_model_option(parser)
     add = parser.add_argument_group("decoding").add_argument
     add("--seed", type=int, metavar="S", help="default: 42")
     add("--max-new-tokens", type=int, metavar="N", help="default: 1024")
@@ -60,7 +61,7 @@ def main(argv: Sequence[str]) -> None:
         from damro_jax.evaluation.runner import Run
         from damro_jax.evaluation.subject import Subject
 
-        subject = Subject(args.model, **options.picture_settings(args), **options.device_settings(args))
+        subject = Subject.from_arguments(args)
         runs = [Run(subject, task, PAPER_METHODS, options.given(args, ("seed", "max_new_tokens"))) for task in tasks]
         evaluations = [each.complete(out / each.task.name, hosts, args.batch_size) for each in runs]
         if hosts.index == 0:

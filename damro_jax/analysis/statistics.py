@@ -19,9 +19,6 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
-    def covers(self, value: float) -> bool:
-        return self.low <= value <= self.high
-
 
 def resampled_sums(counts: np.ndarray, strata: Sequence[int] | np.ndarray | None = None) -> np.ndarray:
     """From counts [images, ...], their sums [1 + RESAMPLES, ...]: first over the images as they are, then resampled.

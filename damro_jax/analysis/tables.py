@@ -1,10 +1,13 @@
 """Tables of text, for a terminal or Markdown."""
 
 import re
+import shutil
+import sys
 from dataclasses import dataclass, field
 
 from damro_jax.analysis.statistics import Estimate
 
+GAP = "  "
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&]|\](?=[(\[:])|\b_|_\b")
 
@@ -33,14 +36,23 @@ class Table:
     """How many columns on the left hold names, not numbers."""
 
     def __str__(self) -> str:
-        lines = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        aligned = [
-            "  ".join((str.ljust if n < self.labels else str.rjust)(cell, widths[n]) for n, cell in enumerate(line))
-            for line in lines
-        ]
-        return "\n".join(filter(None, [printable(self.title), *map(str.rstrip, aligned), *map(printable, self.notes)]))
+        return self.text(shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize)
+
+    def text(self, width: int) -> str:
+        """Columns that do not fit go on below, after the labels again."""
+        columns = [self._aligned(number) for number in range(len(self.header))]
+        blocks = [columns[: self.labels + 1]]
+        for column in columns[self.labels + 1 :]:
+            if len(GAP.join(each[0] for each in (*blocks[-1], column))) > width:
+                blocks.append(columns[: self.labels])
+            blocks[-1].append(column)
+        grids = ["\n".join(GAP.join(line).rstrip() for line in zip(*block, strict=True)) for block in blocks]
+        return "\n".join(filter(None, [printable(self.title), "\n\n".join(grids), *map(printable, self.notes)]))
+
+    def _aligned(self, number: int) -> list[str]:
+        heading, *cells = (printable(row[number]) for row in (self.header, *self.rows))
+        width, align = max(map(len, [heading, *cells])), str.ljust if number < self.labels else str.rjust
+        return [align(cell, width) for cell in (heading, "-" * width, *cells)]
 
     def markdown(self) -> str:
         lines = [[markdown_text(cell) for cell in row] for row in (self.header, *self.rows)]

@@ -62,6 +62,10 @@ def add_data_options(parser: ArgumentParser, task: str) -> None:
         add_truth_options(group)
 
 
+def add_paper_model_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--paper-model", action="store_true", help="--model is one of the paper's, under another name")
+
+
 def add_run_options(parser: ArgumentParser) -> None:
     """Where a run is kept, and what it runs on."""
     add = parser.add_argument_group("run").add_argument

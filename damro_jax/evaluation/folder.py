@@ -1,6 +1,7 @@
 """A run's folder: locked while in use, tied to one set of settings, and resumable from its journal."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -60,6 +61,8 @@ class RunFolder:
         self._outputs = (JOURNAL, *outputs)
 
     def __enter__(self) -> Self:
+        if re.match(r"\w{2,}:/", str(self.path)):
+            raise DamroError(f"{self.path}: a run needs a folder on this machine, or a mounted one, not an address")
         if self.path.exists() and not self.path.is_dir():
             raise DamroError(f"{self.path}: is a file; a run needs a folder")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -72,9 +75,9 @@ class RunFolder:
                 self._resume()
             else:
                 self._begin()
+                stack.push(self._undo_if_fruitless)
             remove_drafts(self.path)
             self.entries = read_journal(self.path / JOURNAL)
-            stack.push(self._forget_if_fruitless)
             self._journal = Journal(self.path / JOURNAL)
             stack.callback(self._journal.close)
             self._close = stack.pop_all()
@@ -104,7 +107,9 @@ class RunFolder:
             raise DamroError(f"{self.path}: holds a run with other settings ({listed}); choose another folder")
         self._record = record
 
-    def _forget_if_fruitless(self, failure: type[BaseException] | None, *_: Any) -> None:
-        """A run that failed before its first result does not bind the folder to its settings."""
-        if failure and not any((self.path / name).exists() for name in self._outputs):
-            (self.path / RECORD).unlink(missing_ok=True)
+    def _undo_if_fruitless(self, failure: type[BaseException] | None, *_: Any) -> None:
+        """A new run that fails before its first result does not bind the folder to its settings."""
+        if failure and not read_journal(self.path / JOURNAL):
+            for name in (*self._outputs, RECORD):
+                if (self.path / name).is_file():
+                    (self.path / name).unlink()

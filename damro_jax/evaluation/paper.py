@@ -42,14 +42,9 @@ def reference_family(run: "Run") -> str:
     return family if family in published.MODELS else "llava"
 
 
-def is_paper_model(run: "Run") -> bool:
-    checkpoint = run.subject.checkpoint
-    return published.is_paper_model(checkpoint.name, checkpoint.family.name)
-
-
 def beside_the_paper(run: "Run", answers: dict[str, Answers], *, regardless: bool = False) -> list[Pairing]:
     """For the paper's models on its questions, or `regardless` of that. Ours are scored with the paper's parser."""
-    if not (regardless or is_paper_model(run)):
+    if not (regardless or run.subject.is_paper_model):
         return []
     task = run.task.as_in_paper()
     splits = published.paper_splits(task, by_name=True) if regardless else {}
@@ -84,8 +79,9 @@ def departures(run: "Run") -> list[str]:
     task, model, methods = run.task, run.settings["model"], {variant.method for variant in run.variants}
     family, name = model["family"], run.subject.checkpoint.name
     found = {
+        "Each published figure is one sampled run, from PyTorch's random numbers, which no seed here repeats.": True,
         f"The model is {name}, but the published figures are {published.MODELS[reference_family(run)]}'s.": (
-            not is_paper_model(run)
+            not run.subject.is_paper_model
         ),
         f"The {task.title} data is not the paper's.": not published.is_paper_data(task),
         "DAMRO for SmolVLM is our extension, and its POPE prompt asks for yes or no.": family == "smolvlm",
@@ -103,7 +99,6 @@ def departures(run: "Run") -> list[str]:
         "CHAIR looks up plurals; the paper lemmatises with WordNet (--lemmatizer wordnet).": (
             task.scoring().get("lemmatizer") == "plurals"
         ),
-        "Each published figure is one sampled run, from PyTorch's random numbers, which no seed here repeats.": True,
     }
     for variant in run.variants:
         for setting, paper, ours in _other_settings(run, variant):

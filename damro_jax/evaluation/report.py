@@ -14,7 +14,6 @@ from damro_jax.evaluation.paper import (
     Pairing,
     beside_the_paper,
     departures,
-    is_paper_model,
     published_table,
     reference_family,
 )
@@ -60,7 +59,7 @@ class Report:
             f"{published.MODELS[reference_family(run)]} lie outside our 95% intervals, and are marked {OUTSIDE}. "
             "The intervals come from resampling images. A published figure has sampling noise of its own."
         )
-        self.comparable = is_paper_model(run) and all(published.is_paper_data(each.task) for each in evaluations)
+        self.comparable = run.subject.is_paper_model and all(published.is_paper_data(each.task) for each in evaluations)
         hardware, versions = record["hardware"], record["versions"]
         devices = hardware["hosts"] * hardware["mesh"]["data"] * hardware["mesh"]["model"]
         self.facts = {

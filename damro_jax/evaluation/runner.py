@@ -52,7 +52,7 @@ def run_evaluation(
         return {name: options.pop(name) for name in names if name in options}
 
     with join(distributed) as hosts:
-        subject = Subject(model, **take(MODEL_OPTIONS))
+        subject = Subject(model, **take([*MODEL_OPTIONS, "paper_model"]))
         task = load_task(task, take(data_options(task))) if isinstance(task, str) else task
         run = Run(subject, task, method, options, controls=controls, expected_only=expected_only, lengths=lengths)
         return run.complete(out, hosts, batch_size)
@@ -128,7 +128,7 @@ class Run:
             return evaluation
 
     def _folder(self, out: PathName) -> RunFolder:
-        return RunFolder(out, self.settings, {"model": self.subject.checkpoint.name}, OUTPUTS)
+        return RunFolder(out, self.settings, {"model": self.subject.checkpoint.name}, (IMAGES, *OUTPUTS))
 
     def _recall(self, folder: RunFolder) -> None:
         for entry in folder.entries:

@@ -1,14 +1,16 @@
 """The model under test, whose weights are loaded only once there is work for them."""
 
 import platform
+from argparse import Namespace
 from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from damro_jax import __version__
 from damro_jax.errors import DamroError
 from damro_jax.files import PathName
+from damro_jax.tasks import published
 
 if TYPE_CHECKING:
     from damro_jax.checkpoint import Checkpoint
@@ -22,12 +24,19 @@ LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "tokenizers")
 class Subject:
     """Takes a loaded Model, or a name and the options of `load`."""
 
-    def __init__(self, model: "Model | PathName", **options: Any) -> None:
+    def __init__(self, model: "Model | PathName", *, paper_model: bool = False, **options: Any) -> None:
+        self._vouched_for = paper_model
         self._given: Any = model
         self._loaded = hasattr(model, "checkpoint")
         self._options = options
         if self._loaded and options:
             raise DamroError(f"{next(iter(options))} is an option of load(), and this model is loaded already")
+
+    @classmethod
+    def from_arguments(cls, args: Namespace) -> Self:
+        return cls(
+            args.model, **{name: getattr(args, name) for name in (*MODEL_OPTIONS, "paper_model") if name in args}
+        )
 
     @cached_property
     def checkpoint(self) -> "Checkpoint":
@@ -53,6 +62,14 @@ class Subject:
             return {"dtype": self._given.dtype, "quantize": self._given.quantize}
         dtype = choose_dtype(self.checkpoint, self._options.get("dtype"))
         return {"dtype": dtype, "quantize": self._options.get("quantize")}
+
+    @property
+    def is_paper_model(self) -> bool:
+        """Shapes cannot tell the paper's weights from a fine-tune's, so this goes by the name or the user's word."""
+        family = self.checkpoint.family.name
+        return (
+            family in published.MODELS if self._vouched_for else published.is_paper_model(self.checkpoint.name, family)
+        )
 
     def settings(self) -> dict[str, Any]:
         """What decides its answers."""

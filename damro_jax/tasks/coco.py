@@ -69,7 +69,7 @@ def _read_objects(path: Path) -> Known:
             raise DamroError(f"{path}: image {quoted(image)} must have a list of object names, not {quoted(names)}")
         if image_id(image) in known:
             raise DamroError(f"{path}: image {quoted(image)} is listed twice")
-        known[image_id(image)] = [name.strip().lower() for name in names], []
+        known[image_id(image)] = [" ".join(name.lower().split()) for name in names], []
     return known
 
 

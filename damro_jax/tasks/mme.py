@@ -193,7 +193,9 @@ def _read_result_file(path: Path, problems: Problems) -> Iterable[tuple[Question
 
 
 def _from_reply(reply: Reply) -> tuple[Question, Answer]:
-    asked, answer, record = reply
+    asked, answer, record, key = reply
     task = task_named(record.text("category"), asked.where)
     image, text = str(record.value("question_id", "image")), record.text("prompt", "question")
-    return mme_question(asked.where, task, image, text, record.value("gt_answer", "label", "answer")), answer
+    # The hub's rows keep the label under "answer", where other tools keep the model's reply.
+    label = record.value(*(name for name in ("gt_answer", "label", "answer") if name != key))
+    return mme_question(asked.where, task, image, text, label), answer

@@ -21,6 +21,8 @@ class Reply(NamedTuple):
     """As much of it as the row gives."""
     answer: Answer
     record: Record
+    key: str
+    """Which of the record's keys holds the answer."""
 
 
 def read_replies(
@@ -32,7 +34,7 @@ def read_replies(
         prompt, image = (str(record.fields.get(name or "", "")).strip() for name in (asked, "image"))
         stop_reason = record.fields.get("stop_reason")
         answer = Answer(record.text(key, empty=True), stop_reason if isinstance(stop_reason, str) else None)
-        return Reply(Question(record.where, record.id(*id_keys), image, prompt), answer, record)
+        return Reply(Question(record.where, record.id(*id_keys), image, prompt), answer, record, key)
 
     problems = Problems()
     replies = problems.each(convert, read_records(path, problems))
@@ -72,7 +74,7 @@ def match(
         answered, asked = {key(reply.question): reply for reply in replies}, set(map(key, questions))
         if missing := [question.id for question in questions if key(question) not in answered]:
             problems.add(f"{path}: {len(missing)} of {len(questions)} questions have no answer: ids {quoted(missing)}")
-        for question, _, _ in replies:
+        for question, *_ in replies:
             if key(question) not in asked:
                 problems.add(f"{question.where}: no question has id {quoted(question.id)}")
         pairs = [(question, answered[key(question)]) for question in questions if key(question) in answered]
@@ -84,7 +86,7 @@ def match(
 
 
 def _check_same_question(pair: tuple[Question, Reply]) -> None:
-    asked, (answered, _, _) = pair
+    asked, (answered, *_) = pair
     # A tool may record its whole prompt, with the question inside.
     if answered.text and asked.text != answered.text and wording(asked.text) not in wording(answered.text):
         raise DamroError(

@@ -9,7 +9,7 @@ from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Answer
 from damro_jax.tasks.mme import TASK_SIZES
 from damro_jax.tasks.mme_data import load_mme
-from tests.evaluation.support import read_rows, write_mme
+from tests.evaluation.support import read_rows, write_mme, write_rows
 
 # Three of four right, and one of two images with both. "Nope" holds "no"; "It is yes" holds neither in time.
 RESULTS = "1.jpg\tA?\tYes\tyes, it is\n2.jpg\tA?\tYes\tIt is yes\n1.jpg\tB?\tNo\tNope\n2.jpg\tB?\tNo\tNO\n"
@@ -38,6 +38,14 @@ def test_bad_results_are_named(damro, tmp_path, text, message):
     (tmp_path / "count.txt").write_text(text)
     with pytest.raises(DamroError, match=message):
         damro("score", "mme", "--answers", tmp_path)
+
+
+def test_a_reply_is_never_its_own_label(damro, tmp_path):
+    rows = [{"question_id": "count/1.jpg", "category": "count", "question": text, "answer": "No"} for text in "AB"]
+    with pytest.raises(DamroError, match="no 'gt_answer' or 'label'"):
+        damro("score", "mme", "--answers", write_rows(tmp_path / "a.jsonl", rows))
+    write_rows(tmp_path / "a.jsonl", [row | {"output": "Yes"} for row in rows])
+    assert damro("score", "mme", "--answers", tmp_path / "a.jsonl", "--json")["count"] == 0
 
 
 def test_folders_and_parquet_hold_the_same(tmp_path, photos, monkeypatch):

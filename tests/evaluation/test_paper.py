@@ -55,6 +55,7 @@ def test_figures_stand_beside_ours_only_for_the_papers_model_and_data(folder, fi
     assert not damro_jax.run_evaluation(model, "pope", out, **pope).published
     monkeypatch.setitem(published.SPLITS, finished.task.fingerprint("popular")[:16], "popular")
     assert not damro_jax.run_evaluation(folder("llava"), "pope", out, **pope).published
+    assert damro_jax.run_evaluation(folder("llava"), "pope", out, **pope, paper_model=True).published
     found = damro_jax.run_evaluation(model, "pope", out, **pope)
     ours = damro_jax.run_evaluation(model, "pope", out, **pope, parser="damro").scores["damro"]["popular"]
     beside = {p.metric: p for p in found.published if p.method == "damro"}
@@ -67,6 +68,20 @@ def test_text_stays_text_in_tables():
     table = Table("t", ["a", "b"], [["x|<b>*_y_\x1b[2J\n", "1.0 [0.5, 2.0]"], ["[l](u) top_k", ""]])
     assert "\x1b" not in str(table) and len(str(table).splitlines()) == 5
     assert table.markdown().splitlines()[-2:] == [r"| x\|\<b\>\*\_y\_ [2J  | 1.0 [0.5, 2.0] |", r"| [l\](u) top_k |  |"]
+
+
+def test_a_wide_table_goes_on_below():
+    lines = Table("t", ["name", "first", "second"], [["x", "1", "2"]]).text(12).splitlines()
+    assert lines == [
+        "t",
+        "name  first",
+        "----  -----",
+        "x         1",
+        "",
+        "name  second",
+        "----  ------",
+        "x          2",
+    ]
 
 
 @pytest.fixture
