@@ -14,8 +14,7 @@ UNFINISHED_CHARACTER = "\ufffd"
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser(prog="damro generate", description=__doc__)
-    parser.add_argument("--image", required=True, metavar="FILE")
-    parser.add_argument("--prompt", required=True, metavar="TEXT")
+    options.add_request_options(parser)
     parser.add_argument("--json", action="store_true", help=f"print one object with {', '.join(JSON_FIELDS)}")
     options.add_model_options(parser)
     options.add_decoding_options(parser)

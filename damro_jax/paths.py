@@ -1,9 +1,12 @@
-"""Where downloads and compiled programs are kept."""
+"""Where the bundled photograph, downloads and compiled programs are kept."""
 
 import os
 from pathlib import Path
 
 import platformdirs
+
+# Eileen Collins, photographed by NASA; public domain, by way of scikit-image.
+EXAMPLE = Path(__file__).parent / "assets" / "astronaut.jpg"
 
 
 def cache_dir() -> Path:

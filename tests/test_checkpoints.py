@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -253,3 +254,9 @@ def test_a_sentencepiece_model_serves_as_the_tokenizer(copy):
     assert (processor.start_ids, processor.end_ids) == ([1], [2])
     assert processor.tokenizer.token_id("▁Yes") in processor.yes_no_ids[0]
     assert processor.tokenizer.decode([*processor.tokenizer.encode("a </s> dog"), 2, 1000]) == "a </s> dog"
+
+
+def test_a_folder_stored_in_format_1_opens():
+    stored = orbax_format.tensors(Path(__file__).parent / "stored/orbax-1")
+    assert stored["layer.weight"].read().tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert (stored["layer.weight"].dtype, stored["layer.bias"].read().dtype.name) == ("float16", "bfloat16")

@@ -60,6 +60,9 @@ def _write_contents(folder: Path, files: Files, tensors: Iterable[tuple[str, np.
         for number, part in enumerate(_parts(tensors)):
             checkpointer.save(folder / WEIGHTS / str(number), part)
             index |= {name: {"part": number, "shape": x.shape, "dtype": x.dtype.name} for name, x in part.items()}
+    # Orbax notes the writer's own path in these; only their presence matters.
+    for marker in folder.glob(f"{WEIGHTS}/*/commit_success.txt"):
+        marker.write_text("")
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     weights = {name: size for name, size in sorted(sizes.items()) if name.startswith(WEIGHTS)}
     manifest = {"format_version": FORMAT_VERSION, "tensors": index, "files": weights}

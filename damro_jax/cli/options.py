@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from damro_jax import DEFAULT_MODEL
+from damro_jax.paths import EXAMPLE
 
 if TYPE_CHECKING:
     from damro_jax.methods import Decoding
@@ -11,6 +12,13 @@ if TYPE_CHECKING:
 METHOD_NAMES = ("damro", "original", "vcd", "m3id", "outliers-only", "cutoff-only", "random-tokens")
 METHOD_SETTINGS = ("alpha", "beta", "outliers", "noise_step", "forgetting", "threshold")
 SAMPLING_SETTINGS = ("greedy", "temperature", "top_k", "top_p", "seed", "max_new_tokens")
+
+
+def add_request_options(parser: ArgumentParser) -> None:
+    picture = parser.add_mutually_exclusive_group(required=True).add_argument
+    picture("--image", metavar="FILE")
+    picture("--example", dest="image", action="store_const", const=str(EXAMPLE), help="use the bundled photograph")
+    parser.add_argument("--prompt", required=True, metavar="TEXT")
 
 
 def add_model_options(parser: ArgumentParser) -> None:
