@@ -45,5 +45,5 @@ def test_branches_share_a_lane_exactly_when_they_agree(rows):
 @given(st.integers(1, 20_000))
 def test_buckets_hold_their_count_with_bounded_waste(count):
     assert count / 1.5 < bucket_below(count) <= count <= bucket(count) < 1.5 * count
-    assert bucket(bucket_below(count)) == bucket_below(count)
+    assert bucket_below(bucket_below(count)) == bucket_below(count)
     assert count <= fine_bucket(count) < count + max(32, count / 16)

@@ -30,8 +30,8 @@ FileReader = Callable[[Path], dict[str, Stored]]
 
 
 def _read_one(path: Path, name: str) -> np.ndarray:
-    # Opened anew each time: the pages of a file that stays mapped count against the process's memory.
-    with safe_open(path, "numpy") as file:
+    # Not mapped: a cold disk serves one large read faster than many page faults.
+    with safe_open(path, "numpy", backend="pread") as file:
         return file.get_tensor(name)
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from damro_jax.errors import DamroError
 from damro_jax.models import Family
 from damro_jax.models.layers import Int8Linear
 from damro_jax.models.sharding import partition
+from damro_jax.prefetch import prefetched
 
 Shape = tuple[int, ...]
 Read = Callable[[str, Shape], Any]
@@ -25,6 +27,7 @@ FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 QUANTIZED = ("qkv", "out", "gate_up", "down")
 # Smaller tensors are arranged by NumPy, which is slower but has nothing to compile.
 SMALL_TENSOR = 2**18
+WEIGHTS_AHEAD = 3
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -101,10 +104,18 @@ def _fuse(tensors: list[Any], parts: Shape, units: int, dtype: Any, xp: Any = jn
 _fuse_on_device = jax.jit(_fuse, static_argnums=(1, 2, 3))
 
 
-def _load(weight: Weight, read: Read, dtype: Any, mesh: Mesh) -> jax.Array:
+def _read_ahead(weights: list[Weight], read: Read) -> Iterator[list[Any]]:
+    def tensors_of(weight: Weight) -> list[Any]:
+        return [read(name, shape).reshape(shape) for name, shape in weight.sources.items()]
+
+    # One thread, so that files are read in order.
+    with ThreadPoolExecutor(1) as reader:
+        yield from prefetched((reader.submit(tensors_of, weight) for weight in weights), WEIGHTS_AHEAD)
+
+
+def _load(weight: Weight, tensors: list[Any], dtype: Any, mesh: Mesh) -> jax.Array:
     param = weight.param
     sharding = NamedSharding(mesh, partition(param.axes, param.units, mesh.shape))
-    tensors = [read(name, shape).reshape(shape) for name, shape in weight.sources.items()]
     if weight.size <= SMALL_TENSOR:
         return jax.device_put(_fuse(list(map(np.asarray, tensors)), param.parts, param.units, dtype, np), sharding)
     placed = jax.device_put(tensors, sharding)
@@ -115,9 +126,9 @@ def _load(weight: Weight, read: Read, dtype: Any, mesh: Mesh) -> jax.Array:
 
 def fill(network: Family, read: Read, dtype: str, mesh: Mesh, quantize: bool) -> None:
     """Give an abstract network its values, one weight at a time, so that memory holds little besides."""
-    previous = None
-    for weight in weights_of(network):
-        value = _load(weight, read, jnp.dtype(dtype), mesh)
+    previous, weights = None, weights_of(network)
+    for weight, tensors in zip(weights, _read_ahead(weights, read), strict=True):
+        value = _load(weight, tensors, jnp.dtype(dtype), mesh)
         weight.param.set_value(value)
         # A Linear's weight comes after its bias.
         if quantize and weight.quantizable:
@@ -125,7 +136,7 @@ def fill(network: Family, read: Read, dtype: str, mesh: Mesh, quantize: bool) ->
             setattr(layer, name, Int8Linear(getattr(layer, name)))
             value = getattr(layer, name).weight.get_value()
             weight.param.set_value(None)
-        # The device works on one weight while the next is read, and falls no further behind.
+        # The device may lag by one weight, and no more.
         jax.block_until_ready(previous)
         previous = value
     jax.block_until_ready(previous)

@@ -33,6 +33,9 @@ class Parser(argparse.ArgumentParser):
 
 def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> None:
     """Run a command's `main`, turning bad input into a message and a non-zero exit."""
+    # A command has the GPU to itself, and JAX would leave a quarter of it unused. JAX refuses both names at once.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     try:
         command(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:

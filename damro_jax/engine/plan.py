@@ -32,6 +32,9 @@ def bucket(count: int) -> int:
 
 
 def bucket_below(count: int) -> int:
+    """Round down on the same ladder, and to a multiple of 8 from 32 on, where every image in flight counts."""
+    if count >= 32:
+        return count - count % 8
     power = 1 << count.bit_length() - 1
     return power * 3 // 2 if count >= power * 3 // 2 else power
 

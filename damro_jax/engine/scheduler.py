@@ -5,7 +5,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 
 import jax
 import numpy as np
@@ -23,6 +22,7 @@ from damro_jax.engine.sampling import Probe, Sampler, settings_table
 from damro_jax.engine.slots import LOG_STEPS, SHRINK, Slots
 from damro_jax.models import Family
 from damro_jax.models.sharding import DATA, MODEL, partition
+from damro_jax.prefetch import prefetched
 from damro_jax.requests import Result
 
 Answers = Iterator[tuple[int, int, Result]]
@@ -83,10 +83,7 @@ class Scheduler:
             for part in parts
         )
         try:
-            ahead = deque(islice(futures, max(2, IMAGES_AHEAD // size)))
-            while ahead:
-                ahead.extend(islice(futures, 1))
-                yield ahead.popleft().result()
+            yield from prefetched(futures, max(2, IMAGES_AHEAD // size))
         finally:
             lookers.shutdown(cancel_futures=True)
             packer.shutdown(cancel_futures=True)

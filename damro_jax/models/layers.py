@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from damro_jax.models import matmul
 from damro_jax.models.matmul import project
 from damro_jax.models.sharding import Axes
 
@@ -78,8 +79,10 @@ class Embedding(nnx.Module):
         self.weight = declare(count, width)
 
     def __call__(self, ids: Array) -> Array:
-        # Tied to the ids, so that XLA cannot widen the whole table ahead of a loop.
-        table, ids = jax.lax.optimization_barrier((self.weight.get_value(), ids))
+        table = self.weight.get_value()
+        if matmul.platform() == "cpu":
+            # Tied to the ids, so that XLA cannot widen the whole table ahead of a loop.
+            table, ids = jax.lax.optimization_barrier((table, ids))
         return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
 
