@@ -44,16 +44,19 @@ def read_json(path: Path, **options: Any) -> Any:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    """Replace the file in one step; on any failure the old one stays."""
-    draft = path.with_name(f".{secrets.token_hex(8)}{DRAFT_SUFFIX}")
+    """Replace the file in one step; on any failure the old one stays. A link is followed, not replaced."""
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise DamroError(f"cannot write {path}: it is a folder or a device")
+    draft = target.with_name(f".{secrets.token_hex(8)}{DRAFT_SUFFIX}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as stream:
                 stream.write(content.encode(errors="replace") if isinstance(content, str) else content)
                 stream.flush()
                 os.fsync(stream.fileno())
-            draft.replace(path)
+            draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
@@ -61,8 +64,9 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def refuse_to_replace(path: Path, inputs: Iterable[PathName | None]) -> None:
-    if path.is_dir() or any(name and as_path(name).resolve() == path.resolve() for name in inputs):
-        raise DamroError(f"{path}: is a folder or an input; write the results to a file of their own")
+    is_input = any(name and as_path(name).resolve() == path.resolve() for name in inputs)
+    if is_input or (path.exists() and not path.is_file()):
+        raise DamroError(f"{path}: is a folder, a device or an input; write the results to a file of their own")
 
 
 def write_json(path: Path, value: Any) -> None:

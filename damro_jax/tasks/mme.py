@@ -162,7 +162,7 @@ def read_results(path: Path, answer_key: str | None = None) -> tuple[Mme, Answer
     if path.is_dir():
         results = [file for file in sorted(path.iterdir()) if _is_result_file(file)]
         if not results and not (path / ANSWERS_FILE).is_file():
-            raise DamroError(f"{path}: holds no {ANSWERS_FILE} and no result files such as existence.txt")
+            raise DamroError(f"{path}: holds no {ANSWERS_FILE} or <task>.txt; in a run, those are in answers/<method>")
         files = results or [path / ANSWERS_FILE]
     else:
         files = [path]

@@ -1,10 +1,12 @@
 import json
+import os
 
 import pytest
 
 from damro_jax import DamroError
 from damro_jax.evaluation.folder import RunFolder
 from damro_jax.evaluation.journal import Journal, read_journal
+from damro_jax.files import write_file
 
 SETTINGS = {"methods": {"damro": {"alpha": 2}}}
 
@@ -29,6 +31,15 @@ def test_a_journal_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
         entries = read_journal(path)
         assert entries == [*(batches[0] + batches[1])[: len(entries) - 1], "next"]
         assert len(entries) - 1 >= sum(len(batch) for batch, end in zip(batches, ends, strict=True) if end <= size)
+
+
+def test_writing_follows_a_link_and_spares_a_pipe(tmp_path):
+    (tmp_path / "link").symlink_to("target")
+    write_file(tmp_path / "link", "text")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "target").read_text() == "text"
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(DamroError, match="a folder or a device"):
+        write_file(tmp_path / "pipe", "text")
 
 
 def test_a_folder_resumes_only_under_its_own_settings(tmp_path):
