@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import tempfile
+import time
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -71,7 +72,8 @@ def main(argv: Sequence[str]) -> None:
     from rich.console import Console
 
     from benchmarks.bench import Bench
-    from benchmarks.timing import isolated
+    from benchmarks.report import Figure
+    from benchmarks.timing import isolated, others_cpu_seconds
 
     console = Console(markup=False, highlight=False, width=120)
     ceilings = isolated("benchmarks.ceilings:measure")
@@ -87,7 +89,11 @@ def main(argv: Sequence[str]) -> None:
         for name in options.workloads:
             function, *arguments = WORKLOADS[name]
             measure: Callable = resolve_name(f"benchmarks.{function}")
+            start, others = time.perf_counter(), others_cpu_seconds()
             outcome = measure(Bench(options, ceilings, Path(scratch), name), *arguments)
+            # One busy core can slow PyTorch's spinning threads several times over, which would flatter us.
+            busy = max(0, others_cpu_seconds() - others) / (time.perf_counter() - start)
+            outcome.figures.append(Figure("other programs kept busy", round(busy, 2), "cores"))
             outcome.show(name, console)
             results[name] = outcome.as_json()
             if options.json:

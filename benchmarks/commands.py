@@ -27,7 +27,7 @@ CAPTIONS = 5000
 
 
 def command(bench: Bench, name: str, *flags: str, **options: Any) -> float:
-    """Seconds until the command ends; for `generate`, its first token. A workload starts with an empty compile cache."""
+    """Seconds until the command ends; for `generate`, its first token. Each workload has its own compile cache."""
     words = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
     environment = os.environ | {"DAMRO_CACHE": str(bench.scratch / f"{bench.workload}-cache")}
     line, start = [sys.executable, "-m", f"damro_jax.{name}", *flags, *words], time.perf_counter()

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from importlib.resources import files
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from PIL import Image
 
 from benchmarks.vocabulary import OBJECTS
 from damro_jax.files import json_lines, write_file
+from damro_jax.paths import EXAMPLE
 
 SPLITS = ("random", "popular", "adversarial")
 COCO_SIZES = ((640, 480), (640, 427), (480, 640), (640, 426), (500, 375), (427, 640), (640, 480), (612, 612))
@@ -53,7 +53,7 @@ def image_name(index: int) -> str:
 def write_photos(folder: Path, names: list[str]) -> list[str]:
     """A different crop of the bundled photograph for each name, with grain that brings the files to COCO's weight."""
     folder.mkdir(parents=True, exist_ok=True)
-    photo = Image.open(str(files("damro_jax") / "assets" / "astronaut.jpg"))
+    photo = Image.open(str(EXAMPLE))
     for index, (name, size) in enumerate(zip(names, cycle(COCO_SIZES))):
         if not (folder / name).exists():
             random = np.random.default_rng(index)

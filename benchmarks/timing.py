@@ -1,5 +1,6 @@
 """What a measurement holds, and the fresh process that each one runs in."""
 
+import os
 import resource
 import sys
 import time
@@ -8,6 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ def seconds(call: Callable[..., Any], *args: Any, **keywords: Any) -> float:
     start = time.perf_counter()
     call(*args, **keywords)
     return time.perf_counter() - start
+
+
+def others_cpu_seconds() -> float:
+    """A running count of the processor time that went to anything but this process and its finished children."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - sum(os.times()[:4])
 
 
 def peak_host_bytes() -> int:

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from importlib.resources import files
 from importlib.util import find_spec
 
 from damro_jax.cli import Parser, run
 from damro_jax.errors import DamroError
+from damro_jax.paths import EXAMPLE
 
 
 def main(argv: Sequence[str]) -> None:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
     add("destination", metavar="DST", help="a new or empty folder")
     add("--verify", action="store_true", help="then compare DST with transformers on SRC; exit 1 on a mismatch")
     add("--verify-only", action="store_true", help="compare a DST that exists already")
-    add("--image", default=str(files("damro_jax") / "assets" / "astronaut.jpg"), metavar="FILE", help="to verify on")
+    add("--image", default=str(EXAMPLE), metavar="FILE", help="to verify on")
     add("--prompt", default="Describe this image.", metavar="TEXT", help="to verify on (default: %(default)s)")
     args = parser.parse_args(argv)
     if not (find_spec("torch") and find_spec("transformers")):

@@ -10,9 +10,8 @@ from damro_jax.files import as_path
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser(prog="damro inspect", description=__doc__)
+    options.add_request_options(parser)
     add = parser.add_argument
-    add("--image", required=True, type=as_path, metavar="FILE")
-    add("--prompt", required=True, metavar="TEXT")
     add("--out", default="report.html", type=as_path, metavar="FILE", help="the page (default: %(default)s)")
     add("--maps", type=as_path, metavar="DIR", help="also write every map as a PNG file into this new folder")
     add_layer_option(parser)
@@ -32,9 +31,9 @@ def main(argv: Sequence[str]) -> None:
         check_maps_folder(args.maps)
     decoding, picture = options.decoding_from(args), read_image(args.image)
     checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
-    plan(checkpoint, Request(picture, args.prompt), decoding, args.layer)
+    plan(checkpoint, Request(args.image, args.prompt), decoding, args.layer)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    model = load(checkpoint, **options.device_settings(args))
+    model = load(checkpoint, **{"mesh": "1x", **options.device_settings(args)})
     sampling = options.given(args, options.SAMPLING_SETTINGS)
     inspection = inspect_attention(model, picture, args.prompt, decoding.method, layer=args.layer, **sampling)
     if args.maps:
