@@ -37,7 +37,7 @@ def edit_tensors(folder, change):
 
 
 def assert_same_weights(path, model):
-    loaded = damro_jax.load(path, dtype="float32", mesh="1x1")
+    loaded = damro_jax.load(path, dtype=model.dtype, mesh="1x1")
     for ours, theirs in zip(jax.tree.leaves(loaded.network), jax.tree.leaves(model.network), strict=True):
         assert np.array_equal(ours, theirs)
     return loaded
@@ -61,6 +61,7 @@ def test_conversion_keeps_the_source_type_and_saving_keeps_the_loaded_one(copy, 
     open_checkpoint(source).convert(tmp_path / "converted")
     model = damro_jax.load(source, dtype="bfloat16", mesh="1x2")
     model.save(tmp_path / "saved")
+    assert_same_weights(tmp_path / "saved", model)
     for name, dtype in (("converted", "float16"), ("saved", "bfloat16")):
         assert {tensor.read().dtype.name for tensor in open_checkpoint(tmp_path / name).tensors().values()} == {dtype}
 

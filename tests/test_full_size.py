@@ -69,7 +69,9 @@ class Programs:
 
     def pool(self):
         fresh, _ = self.prefill.eval_shape(self.network, self.batch)
-        shapes = pool.empty_like.eval_shape(fresh, self.plan.slots * self.plan.shards, self.ring.end, self.plan.wide_cache)
+        shapes = pool.empty_like.eval_shape(
+            fresh, self.plan.slots * self.plan.shards, self.ring.end, self.plan.wide_cache
+        )
         placed = partial(NamedSharding, self.mesh)
         return jax.tree.map(
             lambda x, spec: x.update(sharding=placed(spec)), shapes, jax.tree.broadcast(pool.specs(shapes), shapes)

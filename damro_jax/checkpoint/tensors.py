@@ -1,9 +1,11 @@
 """The tensors of a Hugging Face folder, each read only when it is asked for."""
 
+import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from damro_jax.checkpoint.hub import Location
 from damro_jax.errors import DamroError
 from damro_jax.models.files import parse_json
 
+ALIGNMENT = 64
 _TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
@@ -23,32 +26,44 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * jnp.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
 
 FileReader = Callable[[Path], dict[str, Stored]]
 
 
-def _read_one(path: Path, name: str) -> np.ndarray:
-    # Not mapped: a cold disk serves one large read faster than many page faults.
-    with safe_open(path, "numpy", backend="pread") as file:
-        return file.get_tensor(name)
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Memory that JAX adopts on a CPU without a copy. NumPy also asks for huge pages, which fill far faster."""
+    nbytes = math.prod(shape) * jnp.dtype(dtype).itemsize
+    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][:nbytes].view(jnp.dtype(dtype)).reshape(shape)
+
+
+def _read_at(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    tensor = aligned_empty(shape, dtype)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(tensor.reshape(-1).view(np.uint8).data) != tensor.nbytes:
+            raise DamroError(f"{path} was cut short while it was being read")
+    return tensor
 
 
 def read_safetensors(path: Path) -> dict[str, Stored]:
+    """The library checks the file. Its own reads would each cost a further copy, so the bytes are read here."""
     try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            return {
-                name: Stored(
-                    tuple(tensor.get_shape()),
-                    _TYPE_NAMES.get(tensor.get_dtype(), tensor.get_dtype()),
-                    partial(_read_one, path, name),
-                )
-                for name, tensor in slices.items()
-            }
+        with safe_open(path, "numpy") as checked:
+            names = checked.offset_keys()
     except SafetensorError as error:
         raise DamroError(f"{path} is damaged or half-written: {error}") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+
+    def stored(entry: dict[str, Any]) -> Stored:
+        shape, dtype = tuple(entry["shape"]), _TYPE_NAMES.get(entry["dtype"], entry["dtype"])
+        return Stored(shape, dtype, partial(_read_at, path, start + entry["data_offsets"][0], shape, dtype))
+
+    return {name: stored(header[name]) for name in names}
 
 
 def _shards(folder: Path, stem: str) -> list[Path]:

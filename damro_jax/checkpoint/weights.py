@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from damro_jax.checkpoint.tensors import Stored
+from damro_jax.checkpoint.tensors import ALIGNMENT, Stored, aligned_empty
 from damro_jax.errors import DamroError
 from damro_jax.models import Family
 from damro_jax.models.layers import Int8Linear
@@ -25,7 +27,7 @@ Read = Callable[[str, Shape], Any]
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 QUANTIZED = ("qkv", "out", "gate_up", "down")
-# Smaller tensors are arranged by NumPy, which is slower but has nothing to compile.
+# Smaller tensors are arranged by NumPy, which casts slowly but has nothing to compile.
 SMALL_TENSOR = 2**18
 WEIGHTS_AHEAD = 3
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -91,17 +93,28 @@ def select(network: Family, stored: dict[str, Stored]) -> dict[str, Stored]:
     return {name: stored[name] for name in needed}
 
 
-def _fuse(tensors: list[Any], parts: Shape, units: int, dtype: Any, xp: Any = jnp) -> Any:
-    if len(parts) == 1:
-        return tensors[0].astype(dtype)
-    pieces = tensors if len(tensors) > 1 else xp.split(tensors[0], np.cumsum(parts[:-1]))
-    rest = tensors[0].shape[1:]
-    return xp.concatenate([piece.astype(dtype).reshape(units, -1, *rest) for piece in pieces], axis=1).reshape(
-        -1, *rest
+def _pieces(tensors: list[Any], parts: Shape, units: int) -> list[Any]:
+    """Joined along their second axis, these interleave the parts unit by unit."""
+    if len(tensors) < len(parts):
+        tensors = [tensors[0][end - rows : end] for rows, end in zip(parts, accumulate(parts), strict=True)]
+    return [tensor.reshape(units if len(parts) > 1 else 1, -1, *tensor.shape[1:]) for tensor in tensors]
+
+
+def _fuse_on_host(tensors: list[Any], parts: Shape, units: int, dtype: Any) -> np.ndarray:
+    first = np.asarray(tensors[0])
+    if len(parts) == 1 and first.dtype == dtype and first.ctypes.data % ALIGNMENT == 0:
+        return first
+    fused, pieces = (
+        aligned_empty((sum(parts), *first.shape[1:]), dtype),
+        _pieces(list(map(np.asarray, tensors)), parts, units),
     )
+    np.concatenate(pieces, axis=1, out=fused.reshape(len(pieces[0]), -1, *first.shape[1:]), casting="unsafe")
+    return fused
 
 
-_fuse_on_device = jax.jit(_fuse, static_argnums=(1, 2, 3))
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _fuse_on_device(tensors: list[Any], parts: Shape, units: int, dtype: Any) -> jax.Array:
+    return jnp.concatenate(_pieces(tensors, parts, units), axis=1, dtype=dtype).reshape(-1, *tensors[0].shape[1:])
 
 
 def _read_ahead(weights: list[Weight], read: Read) -> Iterator[list[Any]]:
@@ -116,12 +129,11 @@ def _read_ahead(weights: list[Weight], read: Read) -> Iterator[list[Any]]:
 def _load(weight: Weight, tensors: list[Any], dtype: Any, mesh: Mesh) -> jax.Array:
     param = weight.param
     sharding = NamedSharding(mesh, partition(param.axes, param.units, mesh.shape))
-    if weight.size <= SMALL_TENSOR:
-        return jax.device_put(_fuse(list(map(np.asarray, tensors)), param.parts, param.units, dtype, np), sharding)
-    placed = jax.device_put(tensors, sharding)
-    if len(param.parts) == 1 and placed[0].dtype == dtype:
-        return placed[0]
-    return jax.device_put(_fuse_on_device(placed, param.parts, param.units, dtype), sharding)
+    layout = param.parts, param.units, dtype
+    only_copying = jax.default_backend() == "cpu" and all(tensor.dtype == dtype for tensor in tensors)
+    if weight.size <= SMALL_TENSOR or only_copying:
+        return jax.device_put(_fuse_on_host(tensors, *layout), sharding)
+    return jax.device_put(_fuse_on_device(jax.device_put(tensors, sharding), *layout), sharding)
 
 
 def fill(network: Family, read: Read, dtype: str, mesh: Mesh, quantize: bool) -> None:
