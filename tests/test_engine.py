@@ -92,6 +92,17 @@ def test_slots_are_refilled_and_the_ring_grows_and_shrinks(mesh, tiny, folder, p
     assert model.last_run["decode_slots"] < 2.5 * model.last_run["decode_tokens"]
 
 
+def test_a_rare_long_caption_is_set_aside_and_common_ones_grow_the_ring(tiny, photos, monkeypatch):
+    model, decodings = tiny("llava"), [make_decoding("damro")]
+    requests = [(damro_jax.images.read_image(photos[0]).rotate(10 * turn), PROMPTS[2]) for turn in range(20)]
+    lengths = [20, 3, 4, 5, 3, 4, 5, 20, 20, *[4] * 11]
+    expected = alone(model, requests, decodings, lengths)
+    monkeypatch.setattr(plan, "LONG_RUNGS", (8, 32))
+    monkeypatch.setattr("damro_jax.engine.slots.EXPECTED_STEPS", 8)
+    assert_same(answers(model, requests, decodings, lengths=lengths, batch_size=4), expected)
+    assert model.last_run["images"] == len(requests) + 1
+
+
 def test_one_long_answer_holds_up_no_short_ones(tiny, photos):
     model, requests = tiny("llava"), [(photo, prompt) for photo in photos for prompt in PROMPTS[:2]]
     lengths, decodings = [2] * len(requests), [make_decoding("damro")]

@@ -94,14 +94,15 @@ def _take_slots(tree: Any, slots: Int[Array, " B"]) -> Any:
     return _on_each_shard(take, tree, slots)
 
 
-@partial(jax.jit, static_argnames="axis")
-def _take_entries(tree: Any, entries: Int[Array, " N"], axis: int) -> Any:
-    def take(tree: Any, entries: Array) -> Any:
-        return jax.tree.map(lambda x: jnp.take(x, entries, axis=axis, mode="fill", fill_value=0), tree)
+@partial(jax.jit, static_argnames=("start", "end", "axis"))
+def _unroll(tree: Any, oldest: int, start: int, end: int, axis: int) -> Any:
+    def unroll(x: Array) -> Array:
+        prompts, ring = jnp.split(x, [start], axis)
+        room = jnp.zeros((*x.shape[:axis], end - x.shape[axis], *x.shape[axis + 1 :]), x.dtype)
+        return jnp.concatenate([prompts, jnp.roll(ring, -oldest, axis), room], axis)
 
-    return jax.shard_map(take, in_specs=(specs(tree), partition(())), out_specs=specs(tree), check_vma=False)(
-        tree, entries
-    )
+    unrolled = jax.tree.map(unroll, tree)
+    return unrolled.constrained() if isinstance(tree, KeyValues) else constrain(unrolled, "images")
 
 
 def _layer_by_layer(cache: list[KeyValues], change: Any) -> list[KeyValues]:
@@ -116,16 +117,16 @@ def keep_slots(pool: Pool, slots: Any) -> Pool:
     return Pool(_layer_by_layer(pool.cache, partial(_take_slots, slots=slots)), *_take_slots(pool[1:], slots))
 
 
-def keep_entries(pool: Pool, entries: Any) -> Pool:
-    """A pool whose cache holds these entries of the old one, which is used up; one past its end is empty."""
-    cache = _layer_by_layer(pool.cache, partial(_take_entries, entries=entries, axis=2))
-    visible = _take_entries(pool.visible, entries, axis=3)
-    return Pool(cache, visible, pool.rows._replace(last=_renumber(pool.rows.last, entries)), pool.saliency)
+def lengthen(pool: Pool, oldest: int, start: int, end: int) -> Pool:
+    """A pool whose ring, from `start` to `end`, begins with the old ring's `oldest` entry. The old one is used up."""
+    last = _renumber(pool.rows.last, oldest, start, pool.visible.shape[3] - start)
+    cache = _layer_by_layer(pool.cache, lambda entries: _unroll(entries, oldest, start, end, axis=2))
+    return Pool(cache, _unroll(pool.visible, oldest, start, end, axis=3), pool.rows._replace(last=last), pool.saliency)
 
 
 @jax.jit
-def _renumber(last: Array, entries: Array) -> Array:
-    return constrain(jnp.argmax(last[..., None] == entries, axis=-1).astype(last.dtype), "images")
+def _renumber(last: Array, oldest: int, start: int, size: int) -> Array:
+    return constrain(jnp.where(last < start, last, start + (last - start - oldest) % size), "images")
 
 
 @jax.jit

@@ -84,10 +84,8 @@ class Slots:
     def _grow(self, steps: int) -> None:
         """Unroll the ring, oldest step first, into a longer one."""
         old, new = self.ring, self.ring._replace(steps=steps)
-        unrolled = np.roll(np.arange(old.start, old.end), -self.cursor * old.lanes)
-        entries = np.concatenate([np.arange(old.start), unrolled, np.full(new.end - old.end, old.end)], dtype=np.int32)
         with jax.set_mesh(self.mesh):
-            self.pool = device.keep_entries(self.pool, entries)
+            self.pool = device.lengthen(self.pool, self.cursor * old.lanes, new.start, new.end)
         self.ring, self.cursor = new, old.steps
 
     def _evict(self) -> list[Flight]:
