@@ -31,12 +31,12 @@ class Bench:
         resized = any(getattr(self.options, name) for name in ("layers", "images", "tokens", "dtype"))
         return target if "H100" in self.ceilings["device"] and self.ceilings["devices"] == 1 and not resized else None
 
-    def subject(self, family: str, cpu_layers: int = 4) -> Subject:
+    def subject(self, family: str) -> Subject:
         half = "float16" if self.ceilings["platform"] == "gpu" else "bfloat16"
         if family == "smolvlm":
             dtype = self.size("dtype", cpu="float32", accelerator="bfloat16")
             return Subject(family, SMOLVLM, FULL_SIZE[family], dtype, random=False)
-        layers = self.size("layers", cpu=cpu_layers, accelerator=VICUNA_7B.layers)
+        layers = self.size("layers", cpu=4, accelerator=VICUNA_7B.layers)
         return random_subject(family, layers, self.options.dtype or half, self.scratch / family)
 
     def ours(self, subject: Subject, *jobs: Job) -> list[Timing]:

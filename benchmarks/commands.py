@@ -83,6 +83,7 @@ def loading(bench: Bench) -> Outcome:
     figures = []
     for timing in timings:
         figures.append(Figure(f"{timing.name}, from the disk", nbytes / timing.cold / 1e9, "GB/s"))
+        figures.append(Figure("  from the page cache", nbytes / timing.warm / 1e9, "GB/s"))
         if timing.peak_bytes:
             figures.append(
                 Figure("  host memory over the weights", (timing.peak_bytes - nbytes) / 1e9, "GB", at_most=3)

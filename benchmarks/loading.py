@@ -52,13 +52,10 @@ def from_disk_then_memory(name: str, folder: Path | str, call: Callable[[], Any]
 
 
 def time_reading(folder: str) -> Timing:
-    buffer = bytearray(16 << 20)
+    """Into memory that is kept, as any loader must: touching fresh pages can cost more than the disk does."""
 
-    def read() -> None:
-        for path in files_in(folder):
-            with path.open("rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
+    def read() -> list[np.ndarray]:
+        return [np.fromfile(path, np.uint8) for path in files_in(folder)]
 
     return replace(from_disk_then_memory("plain read", folder, read), peak_bytes=None)
 

@@ -2,10 +2,11 @@
 
 import os
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from io import StringIO
 from math import prod
@@ -74,6 +75,22 @@ def clock_the_engine(model: Any) -> list[float]:
     return spent
 
 
+@contextmanager
+def watching_arrays() -> Iterator[list[int]]:
+    """The list gains samples of the bytes in live device arrays, which a CPU's process memory does not tell apart."""
+    samples, finished = [0], threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.1):
+            samples.append(sum(array.nbytes for array in jax.live_arrays()))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        finished.set()
+
+
 def peak_bytes() -> int:
     statistics = jax.local_devices()[0].memory_stats()
     return statistics["peak_bytes_in_use"] if statistics else peak_host_bytes()
@@ -94,10 +111,12 @@ def time_jobs(subject: Subject, jobs: list[Job], repeats: int, trace: Path | Non
         model = load(subject)
         engine = clock_the_engine(model)
         for job in jobs:
-            cold = seconds(answer, model, job)
+            with watching_arrays() as held:
+                cold = seconds(answer, model, job)
             events.clear()
             warm = median(seconds(answer, model, job) for _ in range(repeats))
             counters = {**model.last_run, "warm_compiles": events[COMPILE_EVENT], "tiles": count_tiles(model, job)}
+            counters["array_bytes"] = max(held)
             timings.append(Timing(job.name, str(job), warm, cold, peak_bytes(), counters, median(engine[-repeats:])))
             if trace:
                 with jax.profiler.trace(trace / job.name, create_perfetto_trace=True):

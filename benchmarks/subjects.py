@@ -35,7 +35,8 @@ class Subject:
             return f"{self.source}, trained weights, untiled, {kind}"
         full = FULL_SIZE[self.family]
         return (
-            f"{self.family} at 7B width, random weights, {self.shape.decoder.layers} of {full.decoder.layers} decoder "
+            f"{self.family} at width {self.shape.decoder.width}, random weights, "
+            f"{self.shape.decoder.layers} of {full.decoder.layers} decoder "
             f"and {self.shape.vision.layers} of {full.vision.layers} ViT layers, {kind}"
         )
 
@@ -67,6 +68,12 @@ class Subject:
         per_patch = vision_layers * (4 * vision.width**2 + 2 * vision.width * vision.mlp)
         per_prefill = (self.shape.decoder.layers - 1) * self.layer_weights + self.key_value_weights
         return 2 * (patches * per_patch + prefill_tokens * per_prefill + decode_tokens * self.step_weights)
+
+
+def thin_subject(folder: Path) -> Subject:
+    """LLaVA's token counts, with next to no arithmetic."""
+    shape = replace(LLAVA_7B, decoder=Stack(1, 16, 1, 16), key_value_heads=1, vision=Stack(2, 16, 1, 16), words=960)
+    return Subject("llava", str(write_folder("llava", shape, folder)), shape, "float32")
 
 
 def random_subject(family: str, layers: int, dtype: str, folder: Path) -> Subject:

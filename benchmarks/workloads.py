@@ -5,6 +5,7 @@ from dataclasses import replace
 from benchmarks.bench import Bench
 from benchmarks.inputs import Job, caption_job, conversation_job, pope_job
 from benchmarks.report import Figure, Outcome
+from benchmarks.subjects import thin_subject
 
 ORIGINAL = {"method": "original"}
 
@@ -111,14 +112,14 @@ def grid(bench: Bench) -> Outcome:
 
 
 def scaling(bench: Bench) -> Outcome:
-    """The smaller run must already fill a batch, or the larger one rightly takes more memory."""
-    images = bench.size("images", cpu=4, accelerator=100)
-    subject = bench.subject("llava", cpu_layers=1)
+    """9,000 questions against 90,000. A CPU takes a very thin model, so that any growth in the host's work shows."""
+    images = bench.size("images", cpu=500, accelerator=100)
+    subject = thin_subject(bench.scratch / "thin") if bench.on_cpu else bench.subject("llava")
     large = replace(questions(bench, "llava", 10 * images), name="ten times")
     small, large_run = bench.ours(subject, questions(bench, "llava", images), large)
-    assert small.peak_bytes and large_run.peak_bytes
+    held = large_run.counters["array_bytes"] / small.counters["array_bytes"]
     figures = [
         Figure("time (10x, within 5%)", large_run.warm / small.warm, "x", at_most=10.5),
-        Figure("peak memory (the same, within 5%)", large_run.peak_bytes / small.peak_bytes, "x", at_most=1.05),
+        Figure("memory in device arrays (the same, within 5%)", held, "x", at_most=1.05),
     ]
     return Outcome(str(subject), [small, large_run], figures)
