@@ -7,11 +7,12 @@ from benchmarks.inputs import Job, caption_job, conversation_job, pope_job
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import thin_subject
 
+ONE_WORD = " Please answer this question with one word."
 ORIGINAL = {"method": "original"}
 
 
 def questions(bench: Bench, family: str, images: int) -> Job:
-    suffix = " Please answer yes or no." if family == "smolvlm" else " Please answer this question with one word."
+    suffix = " Please answer yes or no." if family == "smolvlm" else ONE_WORD
     return pope_job(bench.scratch, images, suffix, bench.options.pope)
 
 
@@ -115,8 +116,9 @@ def scaling(bench: Bench) -> Outcome:
     """9,000 questions against 90,000. A CPU takes a very thin model, so that any growth in the host's work shows."""
     images = bench.size("images", cpu=500, accelerator=100)
     subject = thin_subject(bench.scratch / "thin") if bench.on_cpu else bench.subject("llava")
-    large = replace(questions(bench, "llava", 10 * images), name="ten times")
-    small, large_run = bench.ours(subject, questions(bench, "llava", images), large)
+    # Never the paper's own questions, which have only 500 images.
+    job, larger = (pope_job(bench.scratch, count, ONE_WORD) for count in (images, 10 * images))
+    small, large_run = bench.ours(subject, job, replace(larger, name="ten times"))
     held = large_run.counters["array_bytes"] / small.counters["array_bytes"]
     figures = [
         Figure("time (10x, within 5%)", large_run.warm / small.warm, "x", at_most=10.5),

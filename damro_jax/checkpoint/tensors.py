@@ -66,24 +66,29 @@ def read_safetensors(path: Path) -> dict[str, Stored]:
     return {name: stored(header[name]) for name in names}
 
 
-def _shards(folder: Path, stem: str) -> list[Path]:
+def _listed(folder: Path, stem: str) -> list[Path]:
     index = folder / f"{stem}.index.json"
     if (folder / stem).is_file() or not index.is_file():
         return list(folder.glob(stem))
-    names = sorted(set(parse_json(index.read_bytes(), index).get("weight_map", {}).values()))
-    for name in names:
-        if not (folder / name).is_file():
-            raise DamroError(f"{folder / name} is missing, though {index.name} lists it")
-    return [folder / name for name in names]
+    return [folder / name for name in sorted(set(parse_json(index.read_bytes(), index).get("weight_map", {}).values()))]
+
+
+def _shards(location: Location, stem: str) -> list[Path]:
+    shards = _listed(location.folder, stem)
+    if not shards or not all(map(Path.is_file, shards)):
+        location.fetch([stem.replace(".", "*."), f"{stem}.index.json"])
+        shards = _listed(location.folder, stem)
+    for shard in shards:
+        if not shard.is_file():
+            raise DamroError(f"{shard} is missing, though {stem}.index.json lists it")
+    return shards
 
 
 def folder_tensors(location: Location, read_bin: FileReader | None) -> dict[str, Stored]:
-    location.fetch(["model*.safetensors", "model.safetensors.index.json"])
     reader: FileReader
-    reader, shards = read_safetensors, _shards(location.folder, "model.safetensors")
+    reader, shards = read_safetensors, _shards(location, "model.safetensors")
     if not shards and read_bin:
-        location.fetch(["pytorch_model*.bin", "pytorch_model.bin.index.json"])
-        reader, shards = read_bin, _shards(location.folder, "pytorch_model.bin")
+        reader, shards = read_bin, _shards(location, "pytorch_model.bin")
     if not shards:
         where = location.repository or location.folder
         advice = "" if read_bin else "; for .bin weights, which need PyTorch, run `python -m convert SRC DST`"

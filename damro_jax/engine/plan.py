@@ -7,6 +7,7 @@ import numpy as np
 
 from damro_jax.engine.jobs import Job
 from damro_jax.errors import DamroError
+from damro_jax.models.attention import QUERY_BLOCK
 from damro_jax.models.config import DecoderConfig
 
 # Steps that a cache has room for, in the order that it grows. Every rung is another compiled loop, and every unused
@@ -17,6 +18,7 @@ FEW_LANES_RUNGS = (256, 1024, 2048, 4096, 8192)
 FEW_LANES = 8
 # So few jobs are worth no compile of their own, and take a coarse size.
 FEW_JOBS = 4
+COARSE_STEP = 128
 # The batch is sized so that answers of this length fit; a longer one moves to a smaller batch if memory is short.
 EXPECTED_STEPS = 256
 # Past this many tokens a step, a device gains nothing from more.
@@ -94,55 +96,84 @@ def alike(jobs: Sequence[Job]) -> Iterator[list[Job]]:
         yield run
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device, erring high."""
+
+    config: DecoderConfig
+    hardware: Hardware
+    tokens: int
+    rows: int
+    lanes: int
+
+    @property
+    def _head_shards(self) -> int:
+        return self.hardware.model_shards if self.config.kv_heads % self.hardware.model_shards == 0 else 1
+
+    def _cache(self, layers: int, itemsize: int) -> int:
+        return layers * 2 * self.config.kv_heads * self.config.head_width * itemsize // self._head_shards
+
+    def _scores(self, queries: int) -> int:
+        return 8 * queries * self.config.num_attention_heads // self._head_shards
+
+    @property
+    def _sampling(self) -> int:
+        return 4 * self.config.vocab_size * (self.lanes + 4 * self.rows)
+
+    def slot(self, steps: int, wide: bool) -> int:
+        # Two layers more, for the one that is being replaced while the ring grows.
+        cache = self._cache(self.config.num_hidden_layers + 2, 4 if wide else self.hardware.itemsize)
+        return (self.tokens + self.lanes * steps) * (cache + self._scores(self.lanes) + 8 * self.rows) + self._sampling
+
+    @property
+    def prefill(self) -> int:
+        """For each image. One batch is being read while the one before it is written to its slots."""
+        config = self.config
+        activations = 16 * (config.hidden_size + config.intermediate_size // self.hardware.model_shards)
+        cache = self._cache(2 * config.num_hidden_layers, self.hardware.itemsize)
+        return self.tokens * (cache + activations + self._scores(QUERY_BLOCK)) + self._sampling
+
+
+def _ladder(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[tuple[int, ...], int]:
+    """The rungs to grow along, and the one that the batch should be sized for."""
+    ladder = SHORT_RUNGS if short else FEW_LANES_RUNGS if len(jobs) * lanes <= FEW_LANES else LONG_RUNGS
+    rows = [row for job in jobs for row in job.rows]
+    expected = max(min(row.limit - len(row.tokens) - 1, max(EXPECTED_STEPS, 2 * len(row.tokens))) for row in rows)
+    return ladder, next((rung for rung in (0, *ladder) if rung >= expected), ladder[-1])
+
+
 def make_plan(
     jobs: Sequence[Job], config: DecoderConfig, hardware: Hardware, *, short: bool, batch_size: int | None
 ) -> Plan:
     few = len(jobs) <= FEW_JOBS
-    longest = max(len(job.tree.items) for job in jobs)
-    tokens = max(fine_bucket(longest), 128 * bucket(-(-longest // 128))) if few else fine_bucket(longest)
+    tokens = fine_bucket(max(len(job.tree.items) for job in jobs))
+    tokens = COARSE_STEP * bucket(-(-tokens // COARSE_STEP)) if few else tokens
     rows, leaves = bucket(max(len(job.rows) for job in jobs)), bucket(max(len(job.leaves) for job in jobs))
     # Short answers mostly agree, and so share lanes; long ones soon part.
     lanes = max(min(job.branch_count, 2 * len(job.leaves)) if short else job.branch_count for job in jobs)
     lanes = lanes + -lanes % 4 if lanes > 4 else lanes
-    needed = max(row.limit - len(row.tokens) for job in jobs for row in job.rows) - 1
-    written = max(len(row.tokens) for job in jobs for row in job.rows)
-    ladder = SHORT_RUNGS if short else FEW_LANES_RUNGS if len(jobs) * lanes <= FEW_LANES else LONG_RUNGS
-    enough = next((rung for rung in ladder if rung >= min(needed, max(EXPECTED_STEPS, 2 * written))), ladder[-1])
+    ladder, expected = _ladder(jobs, lanes, short)
+    size, budget = Footprint(config, hardware, tokens, rows, lanes), int(MEMORY_SHARE * hardware.free_bytes)
 
-    split = hardware.model_shards if config.kv_heads % hardware.model_shards == 0 else 1
-    # XLA's CPU backend rewrites a 16-bit cache whole at every step. That is a small part of a conversation's step,
-    # but most of a batch's, so a batch spends the memory on float32.
-    wide = hardware.platform == "cpu" and not few
-    layer_entry = 2 * config.kv_heads * config.head_width * (4 if wide else hardware.itemsize) // split
-    entry = layer_entry * config.num_hidden_layers
-
-    def slot_bytes(steps: int) -> int:
-        scores = 8 * lanes * config.num_attention_heads // split
-        sampling = 4 * config.vocab_size * (lanes + 4 * rows)
-        return (tokens + lanes * steps) * (entry + 2 * layer_entry + scores + 8 * rows) + sampling
-
-    def prefill_bytes(images: int) -> int:
-        activations = 4 * (4 * config.hidden_size + 4 * config.intermediate_size // hardware.model_shards)
-        scores = 8 * 256 * config.num_attention_heads // split
-        # One batch is being read while the one before it is written to its slots.
-        return images * (tokens * (2 * entry + activations + scores) + 4 * config.vocab_size * (leaves + 4 * rows))
-
-    budget = int(MEMORY_SHARE * hardware.free_bytes)
     share = -(-len(jobs) // hardware.shards)
     asked = min(-(-batch_size // hardware.shards), bucket(share)) if batch_size else None
-    batch = bucket_below(
-        max(1, min(PREFILL_TOKENS[hardware.platform] // tokens, share, asked or share, budget // prefill_bytes(4)))
-    )
-    room = budget - prefill_bytes(batch)
-    fitting = [rung for rung in ladder if rung <= enough and slot_bytes(rung) * (asked or batch) <= room]
-    if not fitting:
-        need = prefill_bytes(batch) + slot_bytes(ladder[0]) * (asked or batch)
+    # A prefill may take a quarter of the memory.
+    limits = PREFILL_TOKENS[hardware.platform] // tokens, share, asked or share, budget // 4 // size.prefill
+    batch = bucket_below(max(1, min(limits)))
+    room, fewest = budget - batch * size.prefill, asked or batch
+    # XLA's CPU backend rewrites a 16-bit cache whole at every step. That is a small part of a conversation's step,
+    # but most of a batch's, so a batch spends the memory on float32 if it can.
+    wide = hardware.platform == "cpu" and not few and fewest * size.slot(expected, True) <= room
+    affordable = [rung for rung in ladder if fewest * size.slot(rung, wide) <= room]
+    if not affordable:
+        need = batch * size.prefill + fewest * size.slot(ladder[0], wide)
         advice = "lower --batch-size" if asked and asked > 1 else "try --quantize int8, or --mesh to split the model"
         raise DamroError(
             f"too little memory: a batch needs {need / 1e9:.1f} GB and {budget / 1e9:.1f} GB is free; {advice}"
         )
-    most = min(room // slot_bytes(fitting[-1]), max(batch, MOST_LANES[hardware.platform] // lanes))
+    slot = size.slot(min(expected, affordable[-1]), wide)
+    most = min(room // slot, max(batch, MOST_LANES[hardware.platform] // lanes))
     slots = min(asked or bucket_below(most), bucket(share))
-    rungs = tuple(rung for rung in ladder if slot_bytes(rung) * slots <= room) if needed else ()
-    used = prefill_bytes(batch) + slots * slot_bytes(fitting[-1])
+    rungs = tuple(rung for rung in ladder if slots * size.slot(rung, wide) <= room) if expected else ()
+    used = batch * size.prefill + slots * slot
     return Plan(hardware.shards, min(batch, slots), slots, tokens, rows, leaves, lanes, rungs, wide, used)

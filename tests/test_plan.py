@@ -1,0 +1,67 @@
+"""A plan never promises more memory than there is, and always leaves a way forward."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from damro_jax.engine.plan import Footprint, Hardware, alike, make_plan
+from damro_jax.errors import DamroError
+from damro_jax.models.config import DecoderConfig
+
+VICUNA_7B = DecoderConfig()
+
+
+def job(tokens, questions, limit=1024):
+    rows = [SimpleNamespace(limit=limit, tokens=[])] * questions
+    branches = 2 * questions
+    return SimpleNamespace(
+        tree=SimpleNamespace(items=range(tokens)), rows=rows, leaves=range(branches), branch_count=branches
+    )
+
+
+jobs = st.lists(
+    st.builds(job, st.integers(40, 3500), st.integers(1, 16), st.sampled_from([1, 2, 100, 1024])),
+    min_size=1,
+    max_size=40,
+)
+hardware = st.builds(
+    Hardware,
+    st.sampled_from(["cpu", "gpu", "tpu"]),
+    st.integers(1, 4),
+    st.sampled_from([1, 2, 4]),
+    st.integers(1, 120).map(lambda gb: gb * 10**9),
+    st.just(2),
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(jobs, hardware, st.booleans(), st.none() | st.integers(1, 50))
+def test_a_plan_holds_its_jobs_within_the_memory(jobs, hardware, short, batch_size):
+    runs = list(alike(jobs))
+    assert sorted(id(each) for run in runs for each in run) == sorted(map(id, jobs))
+    for run in runs:
+        try:
+            plan = make_plan(run, VICUNA_7B, hardware, short=short, batch_size=batch_size)
+        except DamroError:
+            assert batch_size or hardware.free_bytes < 10 * 10**9
+            continue
+        assert 1 <= plan.batch <= plan.slots
+        assert all(len(each.tree.items) <= plan.tokens and len(each.rows) <= plan.rows for each in run)
+        assert bool(plan.rungs) == any(each.rows[0].limit > 1 for each in run)
+        size = Footprint(VICUNA_7B, hardware, plan.tokens, plan.rows, plan.lanes)
+        pool = plan.slots * size.slot(max(plan.rungs, default=0), plan.wide_cache)
+        assert pool + plan.batch * size.prefill <= hardware.free_bytes
+
+
+def test_a_cpu_widens_its_cache_only_where_memory_allows():
+    def plan(gigabytes):
+        return make_plan(
+            [job(3400, 10)] * 50, VICUNA_7B, Hardware("cpu", 1, 1, gigabytes * 10**9, 2), short=True, batch_size=None
+        )
+
+    assert plan(30).wide_cache
+    assert not plan(9).wide_cache
+    with pytest.raises(DamroError, match="too little memory"):
+        plan(3)
