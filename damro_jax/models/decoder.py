@@ -96,7 +96,7 @@ class DecoderLayer(nnx.Module):
         _, keys, values = self._project(jax.tree.map(without_queries, self.qkv), x, rotate)
         cache = KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
         x, rotate = jax.tree.map(lambda tokens: take_tokens(tokens, leaves), (x, rotate))
-        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], *cache, visible)
+        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], cache.keys, cache.values, visible)
         return self._finish(x, attended), cache, weights.mean(axis=(2, 3))
 
     @jax.jit
@@ -110,7 +110,7 @@ class DecoderLayer(nnx.Module):
         cache = jax.tree.map(
             lambda old, new: write(old, new.swapaxes(1, 2).astype(old.dtype)), cache, KeyValues(*entries)
         )
-        attended, weights = attend_shared(queries, *cache, visible)
+        attended, weights = attend_shared(queries, cache.keys, cache.values, visible)
         return self._finish(x, attended), cache.constrained(), weights.mean(axis=(2, 3))
 
 
