@@ -57,7 +57,7 @@ class Programs:
         )
         jobs = maker.jobs(asked.requests, None, None, short) * (32 if short else 1)
         self.weight_bytes = int(device_bytes(self.network))
-        hardware = Hardware(platform, *self.mesh.shape.values(), CHIP - self.weight_bytes, 2)
+        hardware = Hardware(platform, *self.mesh.shape.values(), CHIP - self.weight_bytes, dtype)
         self.plan = plan = make_plan(jobs, processor.decoder, hardware, short=short, batch_size=None)
         self.ring = Ring(plan.tokens, plan.lanes, plan.rungs[-1] if short else plan.rungs[0])
         rules, settings = settings_table(decodings)

@@ -32,7 +32,7 @@ hardware = st.builds(
     st.integers(1, 4),
     st.sampled_from([1, 2, 4]),
     st.integers(1, 120).map(lambda gb: gb * 10**9),
-    st.just(2),
+    st.sampled_from(["bfloat16", "float16"]),
 )
 
 
@@ -58,7 +58,11 @@ def test_a_plan_holds_its_jobs_within_the_memory(jobs, hardware, short, batch_si
 def test_a_cpu_widens_its_cache_only_where_memory_allows():
     def plan(gigabytes):
         return make_plan(
-            [job(3400, 10)] * 50, VICUNA_7B, Hardware("cpu", 1, 1, gigabytes * 10**9, 2), short=True, batch_size=None
+            [job(3400, 10)] * 50,
+            VICUNA_7B,
+            Hardware("cpu", 1, 1, gigabytes * 10**9, "bfloat16"),
+            short=True,
+            batch_size=None,
         )
 
     assert plan(30).wide_cache

@@ -54,7 +54,11 @@ class Hardware:
     model_shards: int
     free_bytes: int
     """On each device."""
-    itemsize: int
+    dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
 
 
 @dataclass(frozen=True)
@@ -162,8 +166,9 @@ def make_plan(
     batch = bucket_below(max(1, min(limits)))
     room, fewest = budget - batch * size.prefill, asked or batch
     # XLA's CPU backend rewrites a 16-bit cache whole at every step. That is a small part of a conversation's step,
-    # but most of a batch's, so a batch spends the memory on float32 if it can.
-    wide = hardware.platform == "cpu" and not few and fewest * size.slot(expected, True) <= room
+    # but most of a batch's, so a batch spends the memory on float32 if it can. Float16 would be widened anyway.
+    worth_widening = hardware.platform == "cpu" and (not few or hardware.dtype == "float16")
+    wide = worth_widening and fewest * size.slot(expected, True) <= room
     affordable = [rung for rung in ladder if fewest * size.slot(rung, wide) <= room]
     if not affordable:
         need = batch * size.prefill + fewest * size.slot(ladder[0], wide)

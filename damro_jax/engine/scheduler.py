@@ -48,9 +48,9 @@ class Scheduler:
     def run(self, jobs: list[Job], short: bool) -> Answers:
         """Answers that outgrow their pool wait until the rest are done, and then go on together as long ones."""
         decoder = self.network.decoder
-        itemsize = decoder.head.unembedding.dtype.itemsize
+        dtype = decoder.head.unembedding.dtype.name
         hardware = Hardware(
-            jax.default_backend(), self.mesh.shape[DATA], self.mesh.shape[MODEL], free_bytes(self.mesh), itemsize
+            jax.default_backend(), self.mesh.shape[DATA], self.mesh.shape[MODEL], free_bytes(self.mesh), dtype
         )
         while jobs:
             outgrown: list[Flight] = []
