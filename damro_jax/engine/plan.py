@@ -165,7 +165,7 @@ def make_plan(
     limits = PREFILL_TOKENS[hardware.platform] // tokens, share, asked or share, budget // 4 // size.prefill
     batch = bucket_below(max(1, min(limits)))
     room, fewest = budget - batch * size.prefill, asked or batch
-    # XLA's CPU backend rewrites a 16-bit cache whole at every step. That is a small part of a conversation's step,
+    # JAX 0.10's CPU backend rewrites a 16-bit cache at every step. That is a small part of a conversation's step,
     # but most of a batch's, so a batch spends the memory on float32 if it can. Float16 would be widened anyway.
     worth_widening = hardware.platform == "cpu" and (not few or hardware.dtype == "float16")
     wide = worth_widening and fewest * size.slot(expected, True) <= room

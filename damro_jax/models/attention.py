@@ -41,7 +41,8 @@ def attend_shared(
     images, branches, heads, group, width = queries.shape
     on_cpu = matmul.platform() == "cpu"
     if on_cpu and branches * group == 1:
-        # A single query would make XLA widen the whole cache first.
+        # With a single query XLA would widen the whole cache, or copy it to repeat the write that came before.
+        keys, values = lax.optimization_barrier((keys, values))
         attended, weights = attend_shared(jnp.repeat(queries, 2, axis=3), keys, values, visible)
         return attended[:, :, :, :1], weights[:, :, :, :1]
     one_head = partial(_attend, product=dot_streaming if on_cpu and keys.dtype == jnp.float32 else dot)
