@@ -55,7 +55,8 @@ def test_instructblip_with_the_released_indexing(shared):
         check_case(model, shared, case, "damro", "damro_released")
 
 
-@pytest.mark.parametrize(("tiles", "form"), [(False, "hub"), (False, "orbax"), (True, "hub")])
+@pytest.mark.parametrize("tiles", [False, True])
+@pytest.mark.parametrize("form", ["hub", "orbax"])
 def test_trained_smolvlm(shared, tiles, form, tmp_path):
     model = damro_jax.load(in_form(SMOLVLM, form, tmp_path), dtype="float32", mesh="1x1", tiles=tiles)
     for case in cases(shared, "smolvlm"):
