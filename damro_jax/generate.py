@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
         print(json.dumps({name: getattr(result, name) for name in JSON_FIELDS}), flush=True)
     else:
         # Bytes that turn out to be invalid can change text that is already on the screen.
-        print("" if printed == result.text else result.text[len(printed) :], flush=True)
+        print(result.text[len(printed) :], flush=True)
     seconds = time.perf_counter() - started
     print(f"{len(result.token_ids)} tokens in {seconds:.1f} s (stop: {result.stop_reason})", file=sys.stderr)
 

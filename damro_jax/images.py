@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from os import SEEK_END, PathLike
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from damro_jax.errors import DamroError
+from damro_jax.files import as_path
 from damro_jax.requests import Picture
 
 MAX_PIXELS = 80_000_000
@@ -32,7 +32,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         with ExitStack() as stack:
             if not isinstance(picture, Image.Image):
                 with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                    picture = stack.enter_context(Image.open(Path(picture).expanduser()))
+                    picture = stack.enter_context(Image.open(as_path(picture)))
             width, height = picture.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -52,7 +52,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 def _is_whole_jpeg(picture: Picture, image: Image.Image) -> bool:
     if isinstance(picture, Image.Image) or image.format != "JPEG":
         return False
-    with Path(picture).expanduser().open("rb") as file:
+    with as_path(picture).open("rb") as file:
         file.seek(-len(_JPEG_END), SEEK_END)
         return file.read() == _JPEG_END
 

@@ -15,6 +15,7 @@ from damro_jax.checkpoint.tensors import FileReader, Stored, folder_tensors
 from damro_jax.checkpoint.weights import Weight, hub_name, select, weights_of
 from damro_jax.engine.checks import check_requests
 from damro_jax.errors import DamroError
+from damro_jax.files import as_path
 from damro_jax.methods import Decoding
 from damro_jax.models import FAMILIES, Family
 from damro_jax.models.config import supported
@@ -127,7 +128,7 @@ class Checkpoint:
 
     def convert(self, destination: str | PathLike[str]) -> None:
         """Write an Orbax folder, a few tensors at a time, in the source's types."""
-        orbax_format.check_destination(Path(destination).expanduser())
+        orbax_format.check_destination(as_path(destination))
         stored = self.tensors()
         tensors = ((name, tensor.read()) for name, tensor in stored.items())
         orbax_format.write(Path(destination), self.files, tensors, sum(tensor.nbytes for tensor in stored.values()))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from damro_jax.errors import DamroError
+from damro_jax.files import as_path
 from damro_jax.models.files import SMALL_FILES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
@@ -38,7 +39,7 @@ class Location:
     @classmethod
     def find(cls, name: str) -> "Location":
         """Fetches the small files alone, so that bad input is refused before any weights are downloaded."""
-        path = Path(name).expanduser()
+        path = as_path(name)
         if path.is_dir():
             return cls(path.resolve())
         hub_id = _HUB_ID.fullmatch(name)

@@ -16,6 +16,7 @@ import numpy as np
 
 from damro_jax.checkpoint.tensors import Stored
 from damro_jax.errors import DamroError
+from damro_jax.files import as_path
 from damro_jax.models.files import Files, parse_json
 
 FORMAT_VERSION = 1
@@ -71,7 +72,7 @@ def _write_contents(folder: Path, files: Files, tensors: Iterable[tuple[str, np.
 
 def write(destination: Path, files: Files, tensors: Iterable[tuple[str, np.ndarray]], nbytes: int) -> None:
     """Atomic: the destination appears whole or not at all."""
-    destination = destination.expanduser().resolve()
+    destination = as_path(destination).resolve()
     check_destination(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(destination.parent).free) < nbytes:

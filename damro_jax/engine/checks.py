@@ -39,8 +39,10 @@ def group_by_picture(requests: Sequence[Request]) -> list[tuple[Picture, dict[st
     return list(groups.values())
 
 
-def check_requests(processor: Processor, requests: Sequence[Request], decodings: Sequence[Decoding]) -> list[Layout]:
-    """Returns the layout of each picture, in the order of `group_by_picture`."""
+def check_requests(
+    processor: Processor, requests: Sequence[Request], decodings: Sequence[Decoding]
+) -> list[tuple[Picture, Layout, dict[str, list[int]]]]:
+    """Returns each distinct picture with its layout and its prompts, as `group_by_picture` gives them."""
     views = {view for decoding in decodings for view in views_of(decoding)}
     for view in views:
         if not isinstance(view, WholeImage | NoImage | Outliers | Edited):
@@ -48,9 +50,10 @@ def check_requests(processor: Processor, requests: Sequence[Request], decodings:
         if isinstance(view, Outliers):
             require("outliers", view.count or 0, 1, processor.grid**2, whole=True)
     shown, context = {tokens_shown(view) for view in views}, processor.decoder.max_position_embeddings
-    layouts, checked = [], set()
+    groups, checked = [], set()
     for picture, prompts in group_by_picture(requests):
-        layouts.append(layout := processor.layout(image_size(picture)))
+        layout = processor.layout(image_size(picture))
+        groups.append((picture, layout, prompts))
         for prompt in prompts:
             if (prompt, layout) in checked:
                 continue
@@ -63,4 +66,4 @@ def check_requests(processor: Processor, requests: Sequence[Request], decodings:
                     f"past the model's context of {context:,}"
                 )
             processor.connector_ids(cleaned)
-    return layouts
+    return groups

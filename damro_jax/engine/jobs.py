@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from damro_jax.engine.checks import Layout, check_requests, group_by_picture, tokens_shown, views_of
+from damro_jax.engine.checks import Layout, check_requests, tokens_shown, views_of
 from damro_jax.engine.tree import Tree, merge
 from damro_jax.methods import Decoding, NoImage, Outliers, View
 from damro_jax.models.processor import Processor
@@ -134,9 +134,8 @@ class JobMaker:
         lengths: Sequence[int] | None,
         short: bool,
     ) -> list[Job]:
-        layouts = check_requests(self.processor, requests, self.decodings)
         jobs = []
-        for (picture, prompts), layout in zip(group_by_picture(requests), layouts, strict=True):
+        for picture, layout, prompts in check_requests(self.processor, requests, self.decodings):
             asked: dict[tuple[str, int, int | None], list[int]] = {}
             for prompt, indices in prompts.items():
                 cleaned = self.processor.clean(prompt)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from damro_jax.engine.sampling import Ticket
 from damro_jax.models.decoder import KeyValues
-from damro_jax.models.sharding import constrain, partition
+from damro_jax.models.sharding import constrain, constrain_images, partition
 
 
 class Rows(NamedTuple):
@@ -38,7 +38,7 @@ class Pool(NamedTuple):
     saliency: Float[Array, "B patches"]
 
     def constrained(self) -> "Pool":
-        rest = jax.tree.map(lambda x: constrain(x, "images"), self[1:])
+        rest = constrain_images(self[1:])
         return Pool([entries.constrained() for entries in self.cache], *rest)
 
 
@@ -131,4 +131,4 @@ def _renumber(last: Array, oldest: int, start: int, size: int) -> Array:
 
 @jax.jit
 def retire(rows: Rows, slots: Bool[Array, " B"]) -> Rows:
-    return jax.tree.map(lambda x: constrain(x, "images"), rows._replace(live=rows.live & ~slots[:, None]))
+    return constrain_images(rows._replace(live=rows.live & ~slots[:, None]))

@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, Int
 from damro_jax.engine.jobs import SOURCE_ROWS, Source
 from damro_jax.engine.loop import watched_layer
 from damro_jax.engine.pool import Pool, Rows
-from damro_jax.engine.sampling import Draw, Sampler, Status, Ticket, draw
+from damro_jax.engine.sampling import Draw, Sampler, Status, Ticket, as_key, draw
 from damro_jax.methods import Edited, Outliers
 from damro_jax.models import Family
 from damro_jax.models.attention import sees, take_tokens, tree_blocks
 from damro_jax.models.decoder import Head
-from damro_jax.models.sharding import constrain
+from damro_jax.models.sharding import constrain, constrain_images
 
 
 class Batch(NamedTuple):
@@ -47,22 +47,18 @@ class Opening(NamedTuple):
     orders: dict[int, Int[Array, "B patches"]]
 
 
-def _keys(data: Array) -> Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
-
-
 @partial(jax.jit, static_argnames="view")
 def normalised(tile: Array, normalisation: Any, view: Edited | None = None, keys: Any = None, number: int = 0) -> Array:
     scale, mean, deviation = normalisation
     pixels = (tile * scale - mean) / deviation
     if view:
-        pixels = jax.vmap(lambda image, key: view.edit(image, jax.random.fold_in(key, number)))(pixels, _keys(keys))
+        pixels = jax.vmap(lambda image, key: view.edit(image, jax.random.fold_in(key, number)))(pixels, as_key(keys))
     return constrain(pixels, "images")
 
 
 @partial(jax.jit, static_argnames="view")
 def _ranked(view: Outliers, saliency: Array, keys: Array) -> Array:
-    return constrain(jnp.argsort(-jax.vmap(view.rank)(saliency, _keys(keys))).astype(jnp.int32), "images")
+    return constrain(jnp.argsort(-jax.vmap(view.rank)(saliency, as_key(keys))).astype(jnp.int32), "images")
 
 
 @jax.jit
@@ -80,7 +76,7 @@ def _seen_from_leaves(ends: Array, leaves: Array) -> Array:
 def _branch_starts(visible: Array, positions: Array, leaves: Array, branches: Array) -> tuple[Array, Array, Array]:
     last = take_tokens(leaves, branches)
     starts = take_tokens(visible, branches), take_tokens(positions, last) + 1, last
-    return jax.tree.map(lambda x: constrain(x, "images"), starts)
+    return constrain_images(starts)
 
 
 @partial(jax.jit, static_argnames=("sampler", "yes_no_ids"))
@@ -97,7 +93,7 @@ def _first_tokens(
     drawn, logprobs = draw(sampler, head(states), attention, saliency, branches, tickets, counts)
     drawn = drawn._replace(status=jnp.where(present, drawn.status, Status.IDLE))
     yes_no = jnp.stack([jnp.exp(logprobs[..., np.array(ids, np.int32)]).sum(axis=-1) for ids in yes_no_ids], axis=-1)
-    return jax.tree.map(lambda x: constrain(x, "images"), (drawn, yes_no, drawn.status == Status.GOING, counts + 1))
+    return constrain_images((drawn, yes_no, drawn.status == Status.GOING, counts + 1))
 
 
 def embed(

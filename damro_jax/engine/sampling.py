@@ -133,6 +133,11 @@ def settings_table(decodings: Sequence[Decoding]) -> tuple[tuple[Rule, ...], Set
     return rules, Settings(*table)
 
 
+def as_key(data: UInt32[Array, "... 2"]) -> Array:
+    """The generator is named, so that JAX's default cannot change a draw."""
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
 def _truncate(scores: Logits, top_k: Array, top_p: Array) -> Logits:
     """Top-k, then top-p over what is left, as transformers does. Ties with the last token kept are kept too."""
     ranked = jnp.sort(scores, descending=True, stable=False)
@@ -175,7 +180,7 @@ def _draw_one(
     scores = _below_top(scores) / settings.temperature
     if sampler.truncates:
         scores = _truncate(scores, settings.top_k, settings.top_p)
-    key = jax.random.fold_in(jax.random.wrap_key_data(ticket.key, impl="threefry2x32"), count)
+    key = jax.random.fold_in(as_key(ticket.key), count)
     token, log_total = pick(scores, key, settings.greedy)
     logprobs = scores - log_total
     logprob = scores[token] - log_total

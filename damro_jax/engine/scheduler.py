@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from damro_jax.engine.answers import Flight
 from damro_jax.engine.batch import look_at, make_batch
@@ -21,7 +21,7 @@ from damro_jax.engine.prefill import Batch, Opening, prefill
 from damro_jax.engine.sampling import Probe, Sampler, settings_table
 from damro_jax.engine.slots import LOG_STEPS, SHRINK, Slots
 from damro_jax.models import Family
-from damro_jax.models.sharding import DATA, MODEL, partition
+from damro_jax.models.sharding import DATA, MODEL, image_sharding
 from damro_jax.prefetch import prefetched
 from damro_jax.requests import Result
 
@@ -69,7 +69,7 @@ class Scheduler:
 
     def _batches(self, jobs: Sequence[Job], plan: Plan) -> Iterator[tuple[Sequence[Job], Batch]]:
         size = plan.batch * plan.shards
-        sharding = NamedSharding(self.mesh, partition(("images",), sizes=self.mesh.shape))
+        sharding = image_sharding(self.mesh)
         lookers, packer = ThreadPoolExecutor(min(os.cpu_count() or 1, IMAGES_AHEAD)), ThreadPoolExecutor(1)
 
         def pack(part: Sequence[Job], looks: list[Future]) -> tuple[Sequence[Job], Batch]:

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from damro_jax.engine import pool as device
@@ -11,7 +11,7 @@ from damro_jax.engine.loop import Log, Ring, advance
 from damro_jax.engine.plan import EXPECTED_STEPS, Plan
 from damro_jax.engine.sampling import Sampler
 from damro_jax.models.decoder import Decoder
-from damro_jax.models.sharding import partition
+from damro_jax.models.sharding import image_sharding
 
 # The most steps in one call of the loop.
 LOG_STEPS = 32
@@ -27,7 +27,7 @@ class Slots:
         self.pool: device.Pool
 
     def _spread(self, values: ArrayLike) -> jax.Array:
-        return jax.device_put(np.ravel(values), NamedSharding(self.mesh, partition(("images",), sizes=self.mesh.shape)))
+        return jax.device_put(np.ravel(values), image_sharding(self.mesh))
 
     def live(self) -> list[tuple[int, Flight]]:
         everyone = (flight for shard in self.flights for flight in shard)

@@ -1,9 +1,10 @@
 """The one table from logical axes to mesh axes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 DATA, MODEL = "data", "model"
 MESH_AXIS = {"images": DATA, "heads": MODEL, "mlp": MODEL, "vocabulary": MODEL}
@@ -31,3 +32,12 @@ def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
         return array
     units = array.shape[axes.index("heads")] if "heads" in axes else 1
     return jax.lax.with_sharding_constraint(array, partition(axes, units))
+
+
+def constrain_images(tree: Any) -> Any:
+    """For a tree of arrays whose first axis counts images."""
+    return jax.tree.map(lambda array: constrain(array, "images"), tree)
+
+
+def image_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, partition(("images",), sizes=mesh.shape))
