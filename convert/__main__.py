@@ -25,10 +25,14 @@ def main(argv: Sequence[str]) -> None:
     from convert.bin_files import read_bin
     from damro_jax import Request
     from damro_jax.checkpoint import open_checkpoint
-    from damro_jax.checkpoint.orbax_format import is_orbax
+    from damro_jax.checkpoint.orbax_format import check_destination, is_orbax
+    from damro_jax.engine.backend import use_only_the_cpu
     from damro_jax.images import read_image
     from damro_jax.methods import make_decoding
 
+    use_only_the_cpu()
+    if not args.verify_only:
+        check_destination(args.destination)
     origin, verifies = open_checkpoint(args.source, read_bin=read_bin), args.verify or args.verify_only
     if verifies:
         if is_orbax(origin.location.folder):

@@ -41,7 +41,7 @@ class SentencePiece:
 
     def __init__(self, path: Path) -> None:
         self.pieces = SentencePieceProcessor(model_file=str(path))
-        self.eos_token_id = self.pieces.eos_id()
+        self.bos_token_id, self.eos_token_id = self.pieces.bos_id(), self.pieces.eos_id()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.pieces.encode(text, add_bos=add_special_tokens)
@@ -82,11 +82,13 @@ class Inputs:
     def ids(self, prompt: str, grid: tuple[int, int] = (0, 0)) -> list[int]:
         """The prompt's ids, with one IMAGE for the picture, or for each of SmolVLM's tiles."""
         if self.model_type == "instructblip":
-            return [IMAGE, *self.tokenizer.encode(prompt)]
+            # Its tokenizer class puts the configured start token first, whichever `tokenizer.json` names.
+            return [IMAGE, self.tokenizer.bos_token_id, *self.tokenizer.encode(prompt, add_special_tokens=False)]
         text = self.smolvlm_text(prompt, grid) if self.model_type == "idefics3" else LLAVA_PROMPT.format(prompt)
         # The Llama tokenizer opens each stretch of text with a space, so cutting at the marker changes no id.
         first, *rest = text.split("<image>")
-        ids = self.tokenizer.encode(first)
+        start = [] if self.model_type == "idefics3" else [self.tokenizer.bos_token_id]
+        ids = start + self.tokenizer.encode(first, add_special_tokens=False)
         for part in rest:
             ids += [IMAGE, *self.tokenizer.encode(part, add_special_tokens=False)]
         return ids

@@ -1,7 +1,7 @@
 """Compare a converted checkpoint with transformers on its source, stage by stage, in float32."""
 
 import gc
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def compare(origin: Checkpoint, copy: Checkpoint, picture: Image, prompt: str) -
     ours = our_stages(copy, picture, prompt)
     gc.collect()
     result, folder, tower = ours["result"], origin.location.folder, origin.tower.folder if origin.tower else None
-    reference = Reference(folder, **asdict(copy.options), model=source.streamed_model(folder, tower), tower=tower)
+    reference = Reference(folder, model=source.streamed_model(folder, tower), tower=tower)
     seen = reference.encode(picture)
     features = reference.project(seen.states[:1], prompt)[0]
     outliers = seen.outliers(len(result.outlier_indices))

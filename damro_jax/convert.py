@@ -12,8 +12,11 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("destination", metavar="DST", help="a new or empty folder")
     args = parser.parse_args(argv)
 
-    from damro_jax.checkpoint import open_checkpoint
+    from damro_jax.checkpoint import open_checkpoint, orbax_format
+    from damro_jax.engine.backend import use_only_the_cpu
 
+    use_only_the_cpu()
+    orbax_format.check_destination(args.destination)
     checkpoint = open_checkpoint(args.source)
     checkpoint.convert(args.destination)
     print(f"Wrote {checkpoint.parameter_count:,} weights to {args.destination}", file=sys.stderr)

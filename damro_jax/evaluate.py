@@ -2,11 +2,13 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from damro_jax.cli import Parser, options, released, run
 from damro_jax.cli.data_options import add_data_options, add_paper_model_option, add_run_options
 from damro_jax.errors import DamroError
+from damro_jax.files import refuse_to_replace
 from damro_jax.progress import remark
 
 if TYPE_CHECKING:
@@ -44,13 +46,14 @@ def make_parser() -> Parser:
     return parser
 
 
-def evaluate(args: Namespace, *, as_released: bool = False) -> "Evaluation":
+def evaluate(args: Namespace, answers_file: Path | None = None) -> "Evaluation":
+    """`answers_file` is that of a released script's command line."""
     from damro_jax.evaluation.hosts import join
     from damro_jax.tasks.catalog import load_task
 
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
         # run_chair.py only writes captions, so its command line is not made to wait for annotations.
-        only_captions = as_released and args.task == "chair" and not (args.annotations or args.objects)
+        only_captions = answers_file and args.task == "chair" and not (args.annotations or args.objects)
         task = load_task(args.task, vars(args), **({"scored": False} if only_captions else {}))
 
         # Imported only now, so that bad data is reported before JAX starts.
@@ -63,16 +66,24 @@ def evaluate(args: Namespace, *, as_released: bool = False) -> "Evaluation":
         planned = Run(
             subject, task, args.method or DEFAULT_METHODS, decoding, controls=args.controls, expected_only=expected_only
         )
-        if as_released and (len(planned.variants) > 1 or len(task.files) > 1 or expected_only):
+        if answers_file:
+            named = (getattr(args, name, None) for name in ("data", "annotations", "objects", "synonyms"))
+            model = [
+                *(subject.checkpoint.location.folder / name for name in subject.checkpoint.files),
+                *(subject.checkpoint.weight_files() or ()),
+            ]
+            refuse_to_replace(
+                answers_file, [*named, *model, *task.files, *{question.path for question in task.questions}]
+            )
+        if answers_file and (len(planned.variants) > 1 or len(task.files) > 1 or expected_only):
             raise DamroError("--answers_file holds one method's answers to one file; for more, use --out and --method")
         return planned.complete(args.out, hosts, args.batch_size)
 
 
 def main(argv: Sequence[str]) -> None:
     translation = released.translate(argv, TASKS) if released.is_released(argv) else None
-    evaluation = evaluate(
-        make_parser().parse_args(translation.argv if translation else argv), as_released=bool(translation)
-    )
+    args = make_parser().parse_args(translation.argv if translation else argv)
+    evaluation = evaluate(args, translation.answers_file if translation else None)
     if not evaluation.answers:  # Another host has the results.
         return
     if translation:

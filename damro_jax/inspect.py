@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from damro_jax.cli import Parser, options, run
 from damro_jax.cli.attention_options import add_layer_option
 from damro_jax.errors import DamroError
-from damro_jax.files import as_path
+from damro_jax.files import as_path, refuse_to_replace
 
 
 def main(argv: Sequence[str]) -> None:
@@ -29,13 +29,15 @@ def main(argv: Sequence[str]) -> None:
 
     if args.maps:
         check_maps_folder(args.maps)
-    decoding, picture = options.decoding_from(args), read_image(args.image)
+    refuse_to_replace(args.out, args.image)
+    decoding, picture, prompt = options.decoding_from(args), read_image(args.image[-1]), args.prompt[-1]
     checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
-    plan(checkpoint, Request(args.image, args.prompt), decoding, args.layer)
+    plan(checkpoint, Request(args.image[-1], prompt), decoding, args.layer)
+    options.refuse_several_requests(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     model = load(checkpoint, **{"mesh": "1x", **options.device_settings(args)})
     sampling = options.given(args, options.SAMPLING_SETTINGS)
-    inspection = inspect_attention(model, picture, args.prompt, decoding.method, layer=args.layer, **sampling)
+    inspection = inspect_attention(model, picture, prompt, decoding.method, layer=args.layer, **sampling)
     if args.maps:
         inspection.save_maps(args.maps)
     inspection.save(args.out)

@@ -1,8 +1,9 @@
 """The Python API: `load` a model, then `generate`."""
 
+import sys
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import jax
@@ -12,12 +13,17 @@ from jax.sharding import Mesh
 import damro_jax
 from damro_jax import DEFAULT_MODEL
 from damro_jax.checkpoint import Checkpoint, open_checkpoint, orbax_format
+from damro_jax.checkpoint.digests import array_digest
 from damro_jax.checkpoint.weights import Read, fill, unfused
 from damro_jax.engine import Probe, devices
+from damro_jax.engine.backend import start_backend
+from damro_jax.engine.compiling import CompileNotices, cache_programs
 from damro_jax.engine.jobs import JobMaker
 from damro_jax.engine.scheduler import Answers, Scheduler
 from damro_jax.errors import DamroError
-from damro_jax.methods import Decoding, Method, make_decoding
+from damro_jax.files import digest
+from damro_jax.images import fix_frames
+from damro_jax.methods import Decoding, Method, only_decoding
 from damro_jax.methods.base import require
 from damro_jax.models import Family
 from damro_jax.models.sharding import MODEL, partition
@@ -36,9 +42,23 @@ class Model:
         self.checkpoint, self.network, self.mesh, self.dtype, self.quantize = checkpoint, network, mesh, dtype, quantize
         self.last_run: dict[str, int] = {}
         """Counts of the latest run's work, with and without padding."""
+        self._loaded = {id(leaf): weakref.ref(leaf) for leaf in jax.tree.leaves(network) if isinstance(leaf, jax.Array)}
+        self._loaded_files = self._file_versions()
+
+    def _file_versions(self) -> list[tuple[int, int]]:
+        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in self.checkpoint.weight_files() or ()]
+
+    def weights_digest(self) -> str | None:
+        """Of the weights as they are now: the checkpoint's, and any that were replaced since they were loaded."""
+        if self._file_versions() != self._loaded_files:
+            raise DamroError(f"{self.checkpoint.name}: its weights have changed since they were loaded; load it again")
+        leaves = enumerate(jax.tree.leaves(self.network))
+        replaced = [[n, array_digest(x)] for n, x in leaves if self._loaded.get(id(x), lambda: None)() is not x]
+        stored = self.checkpoint.weights_digest()
+        return digest([stored, replaced]) if replaced else stored
 
     def __repr__(self) -> str:
-        return f"Model({self.checkpoint.name!r}, dtype={self.dtype!r}, mesh={dict(self.mesh.shape)})"
+        return f"Model({self.checkpoint.name!r}, dtype={self.dtype!r}, on {devices.describe(self.mesh)})"
 
     @overload
     def generate(self, image: Picture, prompt: str, *, method: str | Method = ..., **settings: Any) -> Result: ...
@@ -56,14 +76,12 @@ class Model:
         max_new_tokens, batch_size, and the other methods' own.
         """
         single = isinstance(image, str | Request) or not isinstance(image, Iterable)
-        items = [image] if single else list(image)
+        items = [image] if single else list(fix_frames(image))
         pairs = items if prompt is None else [(item, prompt) for item in items]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise DamroError("generate takes an image and a prompt, or a list of (image, prompt) pairs")
         batch_size = settings.pop("batch_size", None)
-        answers = self.run(
-            [Request(*pair) for pair in pairs], [make_decoding(method, **settings)], batch_size=batch_size
-        )
+        answers = self.run([Request(*pair) for pair in pairs], [only_decoding(method, settings)], batch_size=batch_size)
         results = [result for _, _, result in sorted(answers, key=lambda answer: answer[0])]
         return results[0] if single else results
 
@@ -71,7 +89,7 @@ class Model:
         self, image: Picture, prompt: str, *, method: str | Method = "damro", **settings: Any
     ) -> Iterator[Result]:
         """The answer so far, again and again as it grows. The last has a `stop_reason`."""
-        answers = self.run([Request(image, prompt)], [make_decoding(method, **settings)], partial=True)
+        answers = self.run([Request(image, prompt)], [only_decoding(method, settings)], partial=True)
         return (result for _, _, result in answers)
 
     def run(
@@ -109,7 +127,7 @@ class Model:
             return iter(())
         scheduler = Scheduler(self.network, self.mesh, maker, probe, batch_size, partial)
         self.last_run = scheduler.counters
-        return _within_memory(scheduler.run(jobs, short))
+        return _within_memory(CompileNotices().during(scheduler.run(jobs, short)))
 
     def evaluate(self, task: str, out: str | PathLike[str], **options: Any) -> "Evaluation":
         """Do what `damro evaluate TASK --out OUT` does, with its options as keywords. See `run_evaluation`."""
@@ -120,28 +138,29 @@ class Model:
         if self.quantize:
             raise DamroError("a quantized model is not saved; save the full one and quantize it when loading")
         nbytes = self.checkpoint.parameter_count * jnp.dtype(self.dtype).itemsize
-        orbax_format.write(Path(destination), self.checkpoint.files, unfused(self.network), nbytes)
+        orbax_format.write(destination, self.checkpoint.files, unfused(self.network), nbytes)
 
 
 def _within_memory(answers: Answers) -> Answers:
     try:
         yield from answers
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError) as error:  # Built-in names, which outlast JAX's when Python exits mid-stream.
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise DamroError("too little memory on the device; lower --batch-size, or try --quantize int8") from None
 
 
 def choose_dtype(checkpoint: Checkpoint, dtype: Any = None) -> str:
+    platform = start_backend()
     if dtype is not None:
         name = dtype.lower() if isinstance(dtype, str) else jnp.dtype(dtype).name
         if name not in DTYPES:
             raise DamroError(f"--dtype must be one of {', '.join(DTYPES)}, not {name!r}")
         return name
-    if jax.default_backend() == "gpu":
+    if platform == "gpu":
         return checkpoint.half_type
     # By total memory, not free, so that the same command makes the same choice.
-    easy = jax.default_backend() == "cpu" and 4 * checkpoint.parameter_count <= EASY_FIT * devices.host_memory()[0]
+    easy = platform == "cpu" and 4 * checkpoint.parameter_count <= EASY_FIT * devices.host_memory()[0]
     return "float32" if easy else "bfloat16"
 
 
@@ -175,9 +194,11 @@ def from_tensors(
     mesh: str | None = None,
 ) -> Model:
     """A model whose tensors come from `read(name, shape)`, in the hub's layout; None reads the checkpoint's own."""
-    devices.cache_programs()
     dtype = choose_dtype(checkpoint, dtype)
+    cache_programs()
     placed = _place(checkpoint, dtype, quantize, mesh)
+    weights = f", with the decoder's weights in {quantize}" if quantize else ""
+    print(f"Running {checkpoint.name} on {devices.describe(placed)} in {dtype}{weights}", file=sys.stderr)
     stored = {} if read else checkpoint.tensors()
     network = checkpoint.abstract_network()
     fill(network, read or (lambda name, _: stored[name].read()), dtype, placed, quantize is not None)
@@ -199,7 +220,8 @@ def load(
             TPU, and on a CPU float32 if that fits easily.
         quantize: "int8" holds the decoder's layers in 8 bits.
         mesh: "DATAxMODEL". By default all local devices, with the model split only as far as memory needs.
-        picture_options: `tiles=False` (SmolVLM), `pad=True` (LLaVA-1.5), `released_indexing=True` (InstructBLIP).
+        picture_options: `tiles=False` (SmolVLM), `pad=True` (LLaVA-1.5), `released_indexing=True` (InstructBLIP),
+            and `as_released=True` for the prompt ids, outliers and tiles of the DAMRO authors' scripts.
     """
     if not isinstance(name_or_path, Checkpoint):
         name_or_path = open_checkpoint(name_or_path, **picture_options, read_bin=None)

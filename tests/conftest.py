@@ -13,6 +13,12 @@ PHOTO_SIZES = ((96, 72), (60, 90), (64, 64), (131, 47), (80, 60), (45, 101))
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 
+def pytest_configure(config):
+    """Only `pytest -m gpu` wants the accelerator, which parallel workers and their commands could not share."""
+    if config.option.markexpr != "gpu":
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Shared by parallel workers, so that each program is compiled once."""

@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 import jax
@@ -11,7 +13,8 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoConfig
 
 import damro_jax
-from damro_jax.checkpoint import open_checkpoint, orbax_format
+from damro_jax import convert
+from damro_jax.checkpoint import digests, open_checkpoint, orbax_format
 from damro_jax.engine import devices
 from damro_jax.errors import DamroError
 from damro_jax.models.config import DecoderConfig, VisionConfig
@@ -224,6 +227,50 @@ def test_identity_follows_the_weights_and_not_the_path(folder, copy):
     assert open_checkpoint(source).identity() == before
     edit_tensors(source, lambda tensors: {name: x * 2 for name, x in tensors.items()})
     assert open_checkpoint(source).identity() != before
+
+
+def test_every_byte_of_the_weights_counts_and_is_read_once(copy, monkeypatch):
+    monkeypatch.setattr(digests, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(digests, "BUFFER_BYTES", 1 << 10)
+    monkeypatch.setattr(digests, "PIECE_BYTES", 1 << 16)
+    checkpoint = open_checkpoint(copy())
+    (path,), seen = checkpoint.weight_files(), {checkpoint.weights_digest()}
+    whole, before = path.read_bytes(), path.stat()
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "_piece_digest", lambda *_: pytest.fail("the file was read again"))
+        assert {checkpoint.weights_digest()} == seen
+    for place in (0, (1 << 16) - 1, 1 << 16, 123_457, len(whole) - 1):
+        time.sleep(0.02)  # Past a tick of the file system's clock.
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert checkpoint.weights_digest() not in seen
+        seen.add(checkpoint.weights_digest())
+
+
+def test_a_mount_point_is_filled_and_not_replaced(tiny, tmp_path):
+    (disk := tmp_path / "disk").joinpath("lost+found").mkdir(parents=True)
+    inode = disk.stat().st_ino
+    tiny("llava").save(disk)
+    assert disk.stat().st_ino == inode and not list(tmp_path.rglob(".*partial*"))
+    assert_same_weights(disk, tiny("llava"))
+
+
+@pytest.mark.parametrize(
+    ("destination", "message"), [("gs://bucket/llava", "is an address"), (f"{__file__}/new", "cannot be written")]
+)
+def test_a_bad_destination_is_refused_before_any_download(destination, message, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("it downloaded"))
+    with pytest.raises(DamroError, match=message):
+        convert.main(["llava-hf/llava-1.5-7b-hf", destination])
+
+
+def test_the_hubs_explanation_is_kept(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("401 Client Error. (Request ID: Root=1-a)\n\nCannot access gated repo.\nPlease log in.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(DamroError, match=r"hub: 401 Client Error\. Cannot access gated repo\. Please log in\.$"):
+        open_checkpoint("someone/gated")
 
 
 def test_an_older_instructblip_revision(tiny, copy):

@@ -11,13 +11,14 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from damro_jax.engine.sampling import Sampler, Status, Ticket, draw, settings_table
 from damro_jax.errors import DamroError
 from damro_jax.methods import M3id, Noised, make_decoding
+from damro_jax.methods.identity import Shapes
 
 VOCABULARY = 700
 FULL, NEGATIVE = np.random.default_rng(0).normal(0, 1.5, (2, VOCABULARY)).astype(np.float32)
 
 
 def draw_many(decoding, rows, count=0, logits=(FULL, NEGATIVE)):
-    rules, table = settings_table([decoding])
+    rules, table = settings_table([decoding], Shapes(VOCABULARY, 0, 0))
     sampler = Sampler(rules, bool(decoding.top_k or decoding.top_p < 1), (VOCABULARY,), None, 0)
     keys = np.random.default_rng(1).integers(0, 2**32, (1, rows, 2), np.uint32)
     zeros = np.zeros((1, rows), np.int32)

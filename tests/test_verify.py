@@ -151,3 +151,13 @@ def test_only_a_tie_excuses_other_outliers_and_nothing_excuses_nan():
     assert same_outliers([0, 1], [1, 0], saliency).agrees
     assert not same_outliers([1, 2], [1, 0], saliency).agrees
     assert not close("logits", [np.nan], [1.0]).agrees
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_instructblip_verifies_with_a_start_token_that_tokenizer_json_does_not_name(folder, tmp_path, capsys, file):
+    origin = shutil.copytree(folder("instructblip"), tmp_path / "origin")
+    config = json.loads((origin / file).read_text()) if (origin / file).exists() else {}
+    (origin / file).write_text(json.dumps(config | {"bos_token": "</s>"}))
+    assert open_checkpoint(origin).processor.start_ids == [2]
+    main([str(origin), str(tmp_path / "copy"), "--verify"])
+    assert verdicts(capsys) == dict.fromkeys(STAGES, "ok")

@@ -11,7 +11,7 @@ from damro_jax.analysis.probes import DetailProbe, watched_layer
 from damro_jax.analysis.spelling import Spelling
 from damro_jax.files import PathName, as_path, write_file
 from damro_jax.images import read_image
-from damro_jax.methods import Decoding, Method, Original, make_decoding
+from damro_jax.methods import Decoding, Method, Original, only_decoding
 from damro_jax.requests import Picture, Request, Result
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def inspect_attention(
 ) -> Inspection:
     """Answer plainly and with `method`, keeping the attention maps. `settings` are those of `Model.generate`."""
     checkpoint, request = model.checkpoint, Request(image, prompt)
-    decodings, layer = plan(checkpoint, request, make_decoding(method, **settings), layer)
+    decodings, layer = plan(checkpoint, request, only_decoding(method, settings), layer)
     results = {index: result for _, index, result in model.run([request], decodings, probe=DetailProbe(layer))}
     processor, answers = checkpoint.processor, {}
     for index, decoding in enumerate(decodings):

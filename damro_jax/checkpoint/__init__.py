@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from damro_jax.checkpoint import orbax_format, original
+from damro_jax.checkpoint.digests import weights_file_digest
 from damro_jax.checkpoint.hub import Location
-from damro_jax.checkpoint.tensors import FileReader, Stored, folder_tensors
+from damro_jax.checkpoint.tensors import FileReader, Stored, folder_tensors, local_shards
 from damro_jax.checkpoint.weights import Weight, hub_name, select, weights_of
 from damro_jax.engine.checks import check_requests
 from damro_jax.errors import DamroError
-from damro_jax.files import as_path
+from damro_jax.files import digest
 from damro_jax.methods import Decoding
 from damro_jax.models import FAMILIES, Family
 from damro_jax.models.config import supported
@@ -56,7 +57,7 @@ class Checkpoint:
     def _check_options(self) -> None:
         for option, value in asdict(self.options).items():
             # A family that never tiles already does what --no-tiles asks.
-            moot = option == "tiles" and "image_grid_pinpoints" not in self.config
+            moot = option == "as_released" or (option == "tiles" and "image_grid_pinpoints" not in self.config)
             if value != getattr(PictureOptions, option) and option not in self.processor.options_offered and not moot:
                 raise DamroError(f"{_OPTION_FLAGS[option]} does not apply to the {self.family.name} family")
 
@@ -88,11 +89,11 @@ class Checkpoint:
         check_requests(self.processor, requests, [each.with_defaults(self.defaults("caption")) for each in decodings])
 
     def identity(self) -> str:
-        """Changes with the small files and the weights. Large files are sampled, not read whole."""
-        digest = hashlib.sha256(b"".join(self.files[name] for name in sorted(self.files)))
+        """Names the small files and the hub's commit, or samples of local weights. Needs no download."""
+        sampled = hashlib.sha256(b"".join(self.files[name] for name in sorted(self.files)))
         for location in filter(None, (self.location, self.tower)):
             if location.repository:
-                digest.update(location.folder.name.encode())
+                sampled.update(location.folder.name.encode())
                 continue
             patterns = ("model*.safetensors", "pytorch_model*.bin", f"{orbax_format.WEIGHTS}/**/d/*")
             for path in sorted(path for pattern in patterns for path in location.folder.glob(pattern)):
@@ -100,8 +101,21 @@ class Checkpoint:
                 with path.open("rb") as file:
                     for sample in range(_SAMPLES):
                         file.seek(size * sample // _SAMPLES)
-                        digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()
+                        sampled.update(file.read(_SAMPLE_BYTES))
+        return sampled.hexdigest()
+
+    def weight_files(self) -> list[Path] | None:
+        """None while some are still to be downloaded."""
+        if orbax_format.is_orbax(folder := self.location.folder):
+            names = orbax_format.read_manifest(folder)["files"]
+            return [folder / orbax_format.MANIFEST, *(folder / name for name in names)]
+        own = local_shards(folder)
+        return own and [*own, *((self.tower and local_shards(self.tower.folder)) or ())]
+
+    def weights_digest(self) -> str | None:
+        """Of every byte of the weights. None while some are still to be downloaded."""
+        files = self.weight_files()
+        return digest([weights_file_digest(path) for path in files]) if files else None
 
     def tensors(self) -> dict[str, Stored]:
         """The tensors that the network needs, checked, under the hub's names. Downloads them if need be."""
@@ -128,10 +142,10 @@ class Checkpoint:
 
     def convert(self, destination: str | PathLike[str]) -> None:
         """Write an Orbax folder, a few tensors at a time, in the source's types."""
-        orbax_format.check_destination(as_path(destination))
+        orbax_format.check_destination(destination)
         stored = self.tensors()
         tensors = ((name, tensor.read()) for name, tensor in stored.items())
-        orbax_format.write(Path(destination), self.files, tensors, sum(tensor.nbytes for tensor in stored.values()))
+        orbax_format.write(destination, self.files, tensors, sum(tensor.nbytes for tensor in stored.values()))
 
 
 def open_checkpoint(
@@ -140,7 +154,8 @@ def open_checkpoint(
     tiles: bool = True,
     pad: bool = False,
     released_indexing: bool = False,
+    as_released: bool = False,
     read_bin: FileReader | None = None,
 ) -> Checkpoint:
     """`name` is a hub id, a Hugging Face folder or an Orbax folder. `read_bin` lists the tensors of a .bin file."""
-    return Checkpoint(str(name), PictureOptions(tiles, pad, released_indexing), read_bin)
+    return Checkpoint(str(name), PictureOptions(tiles, pad, released_indexing, as_released), read_bin)

@@ -10,6 +10,7 @@ from damro_jax.files import as_path
 from damro_jax.models.files import SMALL_FILES
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+_NOISE = re.compile(r"\((Request|Amz CF) ID: [^)]*\)")
 
 
 def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -22,7 +23,8 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str]) ->
             disable_progress_bars()
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The HTTP client's errors share no base with the hub's own.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        # The first line is only the status. The rest says whether the id is mistyped, or gated and how to get in.
+        reason = " ".join(_NOISE.sub("", str(error)).split()) or type(error).__name__
         raise DamroError(
             f"{repository} is not a folder here, and could not be fetched from the hub: {reason}"
         ) from None

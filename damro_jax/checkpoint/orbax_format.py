@@ -5,6 +5,8 @@ writing and reading take.
 """
 
 import json
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -16,7 +18,7 @@ import numpy as np
 
 from damro_jax.checkpoint.tensors import Stored
 from damro_jax.errors import DamroError
-from damro_jax.files import as_path
+from damro_jax.files import PathName, as_path
 from damro_jax.models.files import Files, parse_json
 
 FORMAT_VERSION = 1
@@ -29,9 +31,26 @@ def is_orbax(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or any(folder.glob(f"{WEIGHTS}/*/_METADATA"))
 
 
-def check_destination(destination: Path) -> None:
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise DamroError(f"{destination} already holds something; choose a new or empty folder")
+def check_destination(name: PathName) -> Path:
+    """Refuses what cannot be written, before anything is downloaded."""
+    if re.match(r"\w{2,}:/", os.fspath(name)):
+        raise DamroError(
+            f"{name} is an address; write to a folder on this machine or a mounted one, then copy it there"
+        )
+    destination = as_path(name).resolve()
+    if destination.exists():
+        # A freshly formatted disk has a lost+found.
+        held = (
+            [path for path in destination.iterdir() if path.name != "lost+found"]
+            if destination.is_dir()
+            else [destination]
+        )
+        if held:
+            raise DamroError(f"{destination} already holds something ({held[0].name}); choose a new or empty folder")
+    nearest = next(path for path in (destination, *destination.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise DamroError(f"{destination} cannot be written: {nearest} is not a folder that you may write to")
+    return destination
 
 
 def _handler() -> Any:
@@ -70,21 +89,28 @@ def _write_contents(folder: Path, files: Files, tensors: Iterable[tuple[str, np.
     (folder / MANIFEST).write_text(json.dumps(manifest))
 
 
-def write(destination: Path, files: Files, tensors: Iterable[tuple[str, np.ndarray]], nbytes: int) -> None:
-    """Atomic: the destination appears whole or not at all."""
-    destination = as_path(destination).resolve()
-    check_destination(destination)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    if (free := shutil.disk_usage(destination.parent).free) < nbytes:
+def write(name: PathName, files: Files, tensors: Iterable[tuple[str, np.ndarray]], nbytes: int) -> None:
+    """The destination becomes a checkpoint in one step, or not at all."""
+    destination = check_destination(name)
+    # A folder that exists may be a mount point, which cannot be replaced and has a disk of its own.
+    in_place = destination.exists()
+    workplace = destination if in_place else destination.parent
+    workplace.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(workplace).free) < nbytes:
         raise DamroError(f"{destination} needs {nbytes / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
-    with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=destination.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=workplace) as scratch:
         staged = Path(scratch, "checkpoint")
         staged.mkdir()
         try:
             _write_contents(staged, files, tensors)
         except ValueError as error:  # How TensorStore reports a failed write.
             raise DamroError(f"{destination} could not be written: {str(error).splitlines()[0][:200]}") from None
-        staged.replace(destination)
+        if not in_place:
+            staged.replace(destination)
+            return
+        # Until the manifest comes, the weights mark the folder as half-written.
+        for path in sorted(staged.iterdir(), key=lambda path: (path.name == MANIFEST, path.name != WEIGHTS)):
+            shutil.move(path, destination)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -73,6 +73,12 @@ def _listed(folder: Path, stem: str) -> list[Path]:
     return [folder / name for name in sorted(set(parse_json(index.read_bytes(), index).get("weight_map", {}).values()))]
 
 
+def local_shards(folder: Path) -> list[Path] | None:
+    """The safetensors files that loading reads, if they are all there."""
+    shards = _listed(folder, "model.safetensors")
+    return shards if shards and all(map(Path.is_file, shards)) else None
+
+
 def _shards(location: Location, stem: str) -> list[Path]:
     shards = _listed(location.folder, stem)
     if not shards or not all(map(Path.is_file, shards)):

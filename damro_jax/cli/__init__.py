@@ -1,11 +1,12 @@
 """The `damro` script, and what every command shares. Nothing here imports JAX."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from damro_jax import __version__
 from damro_jax.errors import DamroError
@@ -24,8 +25,21 @@ COMMANDS = {
 }
 
 
+class _Store(argparse.Action):
+    """An option that takes a list adds to it when it is given again, where argparse would drop the first values."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        adds = self.nargs == "+" and earlier is not self.default
+        setattr(namespace, self.dest, [*earlier, *values] if adds else values)  # type: ignore[misc]
+
+
 class Parser(argparse.ArgumentParser):
     """Reports a bad option in one line, like any other bad input."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
@@ -36,6 +50,9 @@ def run(command: Callable[[Sequence[str]], None], argv: Sequence[str] | None = N
     # A command has the GPU to itself, and JAX would leave a quarter of it unused. JAX refuses both names at once.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    # A terminal or a pipe that lacks a character gets its escape.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from damro_jax import DEFAULT_MODEL
+from damro_jax.errors import DamroError
 from damro_jax.paths import EXAMPLE
 
 if TYPE_CHECKING:
@@ -16,9 +17,17 @@ SAMPLING_SETTINGS = ("greedy", "temperature", "top_k", "top_p", "seed", "max_new
 
 def add_request_options(parser: ArgumentParser) -> None:
     picture = parser.add_mutually_exclusive_group(required=True).add_argument
-    picture("--image", metavar="FILE")
-    picture("--example", dest="image", action="store_const", const=str(EXAMPLE), help="use the bundled photograph")
-    parser.add_argument("--prompt", required=True, metavar="TEXT")
+    picture("--image", action="append", metavar="FILE", help="the picture")
+    picture("--example", dest="image", action="append_const", const=str(EXAMPLE), help="use the bundled photograph")
+    parser.add_argument("--prompt", action="append", required=True, metavar="TEXT", help="what to ask about it")
+
+
+def refuse_several_requests(args: Namespace) -> None:
+    for option in ("image", "prompt"):
+        if len(values := getattr(args, option)) > 1:
+            raise DamroError(
+                f"--{option} is given {len(values)} times, and takes one; `damro evaluate custom` takes many"
+            )
 
 
 def add_model_options(parser: ArgumentParser) -> None:
@@ -30,6 +39,7 @@ def add_model_options(parser: ArgumentParser) -> None:
     add("--no-tiles", dest="tiles", action="store_false", help="SmolVLM: show the whole picture only, without tiles")
     add("--pad", action="store_true", help="LLaVA-1.5: pad the picture to a square instead of cropping it")
     add("--released-indexing", action="store_true", help="InstructBLIP: take the state before each outlier")
+    add("--as-released", action="store_true", help="the prompt ids, outliers and tiles of the DAMRO authors' scripts")
 
 
 def add_decoding_options(parser: ArgumentParser, *, several: bool = False) -> None:
@@ -58,7 +68,7 @@ def given(args: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
 
 def picture_settings(args: Namespace) -> dict[str, Any]:
     """Keywords for `open_checkpoint`."""
-    return given(args, ("tiles", "pad", "released_indexing"))
+    return given(args, ("tiles", "pad", "released_indexing", "as_released"))
 
 
 def device_settings(args: Namespace) -> dict[str, Any]:
@@ -67,6 +77,6 @@ def device_settings(args: Namespace) -> dict[str, Any]:
 
 
 def decoding_from(args: Namespace) -> "Decoding":
-    from damro_jax.methods import make_decoding
+    from damro_jax.methods import only_decoding
 
-    return make_decoding(args.method or "damro", **given(args, METHOD_SETTINGS + SAMPLING_SETTINGS))
+    return only_decoding(args.method or "damro", given(args, METHOD_SETTINGS + SAMPLING_SETTINGS))

@@ -1,6 +1,7 @@
 """The command lines of the authors' run_pope.py, run_chair.py, run_mme.py and run_gpt4v_aided.py."""
 
 import shutil
+from argparse import BooleanOptionalAction
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +42,7 @@ def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
     add("--top_k", type=int, default=0)
     # It counts questions and changes no answer, so the faster batch that memory allows is used.
     add("--batch_size", type=int)
+    add("--as-released", action=BooleanOptionalAction, default=True)
     old, rest = parser.parse_known_args(argv)
 
     task = rest.pop(0) if rest and rest[0] in tasks else _task_of(old.question_file)
@@ -56,12 +58,15 @@ def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
         new |= {"data": old.question_file, "tasks": "all"}
     else:
         new |= {"questions": old.question_file, "images": old.image_folder or "."}
-    options = [f"--{name}={value}" for name, value in new.items()]
+    # One of our own options takes the place of the script's.
+    given = {word.partition("=")[0] for word in rest}
+    options = [f"--{name}={value}" for name, value in new.items()] + ["--as-released"] * old.as_released
 
     answers_file = as_path(old.answers_file)
     refuse_to_replace(answers_file, [old.question_file])
     # The scripts reuse one answers file for any settings, so each command line gets its own folder.
     out = _runs_folder(answers_file) / digest([task, options, rest])[:12]
+    options = [option for option in options if option.partition("=")[0] not in given - {"--questions"}]
     return Translation([task, *options, f"--out={out}", *rest], answers_file)
 
 

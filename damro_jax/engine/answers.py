@@ -10,6 +10,7 @@ from damro_jax.engine.jobs import Job, JobMaker, Row
 from damro_jax.engine.sampling import Draw, Status
 from damro_jax.errors import DamroError
 from damro_jax.images import picture_name
+from damro_jax.methods.identity import is_built_in
 from damro_jax.requests import Result
 
 
@@ -31,11 +32,8 @@ class Flight:
         columns = (x[steps, numbers].tolist() for x in draws[:3])
         for step, number, token, logprob, status in zip(steps.tolist(), numbers.tolist(), *columns, strict=True):
             row = self.job.rows[number]
-            if status == Status.NOT_FINITE:
-                raise DamroError(
-                    f"non-finite logits for {picture_name(self.job.picture)} at token {len(row.tokens) + 1}; "
-                    "the weights are damaged or overflow their type: try --dtype bfloat16 or float32"
-                )
+            if status in (Status.NOT_FINITE, Status.INVALID_SCORES):
+                raise self._failure(row, status)
             row.tokens.append(token)
             row.logprobs.append(logprob)
             if draws.observed:
@@ -43,6 +41,17 @@ class Flight:
             if status != Status.GOING:
                 row.stop_reason = "eos" if status == Status.ENDED else "context" if row.cut_by_context else "length"
         return [self.job.rows[number] for number in dict.fromkeys(numbers.tolist())]
+
+    def _failure(self, row: Row, status: int) -> DamroError:
+        where = f"for {picture_name(self.job.picture)} at token {len(row.tokens) + 1}"
+        if status == Status.INVALID_SCORES:
+            return DamroError(f"method {row.method.name}: combine gave NaN, or -inf for every token, {where}")
+        views = (view for view in (row.method.full(), row.method.negative()) if view and not is_built_in(view))
+        own = "".join(f"{type(view).__name__} of method {row.method.name} may give NaN; if not, " for view in views)
+        return DamroError(
+            f"non-finite logits {where}; {own}the weights are damaged or overflow their type: "
+            "try --dtype bfloat16 or float32"
+        )
 
     def results(self, row: Row, maker: JobMaker) -> Iterator[tuple[int, int, Result]]:
         assert self.orders is not None

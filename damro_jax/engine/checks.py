@@ -4,10 +4,13 @@ from collections.abc import Hashable, Sequence
 from os import PathLike, fspath
 from os.path import realpath
 
+import jax
+
 from damro_jax.errors import DamroError
 from damro_jax.images import image_size, picture_name
 from damro_jax.methods import Decoding, Edited, NoImage, Outliers, View, WholeImage
 from damro_jax.methods.base import require
+from damro_jax.methods.identity import rule_key, view_key
 from damro_jax.models.processor import Processor
 from damro_jax.requests import Picture, Request
 
@@ -43,12 +46,16 @@ def check_requests(
     processor: Processor, requests: Sequence[Request], decodings: Sequence[Decoding]
 ) -> list[tuple[Picture, Layout, dict[str, list[int]]]]:
     """Returns each distinct picture with its layout and its prompts, as `group_by_picture` gives them."""
-    views = {view for decoding in decodings for view in views_of(decoding)}
+    views = [view for decoding in decodings for view in views_of(decoding)]
     for view in views:
         if not isinstance(view, WholeImage | NoImage | Outliers | Edited):
             raise DamroError(f"a branch must see a WholeImage, NoImage, Outliers or Edited view, not {view!r}")
         if isinstance(view, Outliers):
             require("outliers", view.count or 0, 1, processor.grid**2, whole=True)
+    for decoding in {jax.tree.structure(each.method): each for each in decodings}.values():
+        rule_key(decoding.method, processor.shapes)
+        for view in views_of(decoding):
+            view_key(view, processor.shapes)
     shown, context = {tokens_shown(view) for view in views}, processor.decoder.max_position_embeddings
     groups, checked = [], set()
     for picture, prompts in group_by_picture(requests):

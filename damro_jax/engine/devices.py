@@ -1,4 +1,4 @@
-"""This process's devices: their memory, their mesh, and the cache of programs compiled for them."""
+"""This process's devices: their memory and their mesh."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,6 @@ from jax.sharding import AxisType, Mesh
 
 from damro_jax.errors import DamroError
 from damro_jax.models.sharding import DATA, MODEL
-from damro_jax.paths import cache_dir
 
 # Weights that take more of a chip than this leave too little for the cache, and are split.
 WEIGHT_SHARE = 0.6
@@ -56,13 +55,10 @@ def make_mesh(shape: str | None, weight_bytes: int) -> Mesh:
     return Mesh(grid, (DATA, MODEL), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
-def cache_programs() -> None:
-    """Keep compiled programs between runs, unless the user has set up JAX's cache."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        from jax.experimental.compilation_cache import compilation_cache
-
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
-        # Most of ours are small, and together they decide how soon the first token comes.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # JAX decides whether there is a cache at its first compile, which may have happened.
-        compilation_cache.reset_cache()
+def describe(mesh: Mesh) -> str:
+    """As in "4 x GPU (NVIDIA H100 80GB HBM3)"."""
+    device = mesh.devices.flat[0]
+    kind = "" if device.device_kind.lower() == device.platform else f" ({device.device_kind})"
+    count = f"{mesh.size} x " if mesh.size > 1 else "the "
+    split = f", split {mesh.shape[DATA]}x{mesh.shape[MODEL]}" if mesh.size > 1 else ""
+    return f"{count}{device.platform.upper()}{kind}{split}"

@@ -1,14 +1,15 @@
 """Turning requests into jobs: one image, the tree of its prompts, and the answers to grow from it."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from damro_jax.engine.checks import Layout, check_requests, tokens_shown, views_of
 from damro_jax.engine.tree import Tree, merge
-from damro_jax.methods import Decoding, NoImage, Outliers, View
+from damro_jax.methods import Decoding, Method, NoImage, View
+from damro_jax.methods.identity import Keyed, view_key
 from damro_jax.models.processor import Processor
 from damro_jax.requests import Picture, Request, StopReason
 
@@ -23,7 +24,7 @@ MAX_LONG_ROWS = 16
 class Source(NamedTuple):
     """Features that views draw on. Views of the best k tokens share one source for every k."""
 
-    view: View
+    view: Keyed[View]
     seed: int
 
 
@@ -33,6 +34,7 @@ class Row:
 
     prompt: str
     decoding: int
+    method: Method
     requests: list[int]
     limit: int
     fixed_length: bool
@@ -78,8 +80,8 @@ class JobMaker:
     def _register(self, view: View, seed: int) -> tuple[int | None, int | None]:
         if isinstance(view, NoImage):
             return None, 0
-        shared = replace(view, count=1) if isinstance(view, Outliers) and not self.reads_prompt else view
-        source = Source(shared, seed if view.seeded else 0)
+        key = view_key(view, self.processor.shapes), tokens_shown(view) if self.reads_prompt else None
+        source = Source(Keyed(view, key), seed if view.seeded else 0)
         if source not in self.sources:
             self.sources.append(source)
         return self.sources.index(source), tokens_shown(view)
@@ -125,7 +127,15 @@ class JobMaker:
         room = self.processor.decoder.max_position_embeddings - longest
         most = self.decodings[decoding].max_new_tokens
         limit = most if length is None else min(most, length)
-        return Row(prompt, decoding, requests, min(limit, room), length is not None, room < limit)
+        return Row(
+            prompt,
+            decoding,
+            self.decodings[decoding].method,
+            requests,
+            min(limit, room),
+            length is not None,
+            room < limit,
+        )
 
     def jobs(
         self,

@@ -14,6 +14,7 @@ from damro_jax.engine.loop import watched_layer
 from damro_jax.engine.pool import Pool, Rows
 from damro_jax.engine.sampling import Draw, Sampler, Status, Ticket, as_key, draw
 from damro_jax.methods import Edited, Outliers
+from damro_jax.methods.identity import Keyed
 from damro_jax.models import Family
 from damro_jax.models.attention import sees, take_tokens, tree_blocks
 from damro_jax.models.decoder import Head
@@ -48,17 +49,21 @@ class Opening(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="view")
-def normalised(tile: Array, normalisation: Any, view: Edited | None = None, keys: Any = None, number: int = 0) -> Array:
+def normalised(
+    tile: Array, normalisation: Any, view: Keyed[Edited] | None = None, keys: Any = None, number: int = 0
+) -> Array:
     scale, mean, deviation = normalisation
     pixels = (tile * scale - mean) / deviation
     if view:
-        pixels = jax.vmap(lambda image, key: view.edit(image, jax.random.fold_in(key, number)))(pixels, as_key(keys))
+        pixels = jax.vmap(lambda image, key: view.value.edit(image, jax.random.fold_in(key, number)))(
+            pixels, as_key(keys)
+        )
     return constrain(pixels, "images")
 
 
 @partial(jax.jit, static_argnames="view")
-def _ranked(view: Outliers, saliency: Array, keys: Array) -> Array:
-    return constrain(jnp.argsort(-jax.vmap(view.rank)(saliency, as_key(keys))).astype(jnp.int32), "images")
+def _ranked(view: Keyed[Outliers], saliency: Array, keys: Array) -> Array:
+    return constrain(jnp.argsort(-jax.vmap(view.value.rank)(saliency, as_key(keys))).astype(jnp.int32), "images")
 
 
 @jax.jit
@@ -104,12 +109,14 @@ def embed(
     whole, saliency = network.encode(normalised(batch.tiles[0], normalisation))
     assert saliency is not None
     for number, keys in batch.source_keys.items():
-        view = sources[number].view
+        keyed = sources[number].view
+        view = keyed.value
         if isinstance(view, Outliers):
-            orders[number] = _ranked(view, saliency, keys)
+            # Without the count, which the ranking does not depend on.
+            orders[number] = _ranked(Keyed(view, keyed.key[0]), saliency, keys)  # type: ignore[index]
             features = network.picked(whole, orders[number], view.count, batch.connector_ids)
         else:
-            edit = view if isinstance(view, Edited) else None
+            edit = keyed if isinstance(view, Edited) else None
             tiles = [
                 network.encode(normalised(tile, normalisation, edit, keys, index), False)[0] if edit or index else whole
                 for index, tile in enumerate(batch.tiles)

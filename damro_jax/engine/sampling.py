@@ -1,10 +1,9 @@
 """From both branches' logits to a token. Everything that people sweep is an array here, never a static value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from damro_jax.methods import Decoding, Method
 from damro_jax.methods.base import Logits
+from damro_jax.methods.identity import Keyed, Shapes, rule_key
 
 # Tokens are drawn in two rounds, a group and then one of its members, which takes far fewer random numbers.
 GROUP = 256
@@ -26,6 +26,9 @@ class Status(IntEnum):
     ENDED = 2
     AT_LIMIT = 3
     NOT_FINITE = 4
+    """The logits."""
+    INVALID_SCORES = 5
+    """The logits were finite, but the method made NaN of them, or ruled out every token."""
 
 
 class Observation(NamedTuple):
@@ -49,27 +52,14 @@ class Probe(Protocol):
     def __call__(self, observation: Observation) -> dict[str, Array]: ...
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A method without its numbers."""
+Rule = Keyed[Method]
+"""A method's `combine`, whatever its numeric fields hold."""
 
-    kind: type[Method]
-    numeric: tuple[str, ...]
-    fixed: tuple[tuple[str, Any], ...]
 
-    @classmethod
-    def of(cls, method: Method) -> "Rule":
-        values = {field.name: getattr(method, field.name) for field in fields(method)}
-        numeric = tuple(
-            name for name, value in values.items() if isinstance(value, Real) and not isinstance(value, bool)
-        )
-        return cls(type(method), numeric, tuple((name, value) for name, value in values.items() if name not in numeric))
-
-    def __call__(self, numbers: Array, full: Logits, negative: Logits, step: Array) -> Logits:
-        # Not through __init__, whose checks cannot run on traced values.
-        method = object.__new__(self.kind)
-        vars(method).update(self.fixed, **dict(zip(self.numeric, numbers, strict=False)))
-        return method.combine(full, negative, step).astype(jnp.float32)
+def _combine(rule: Rule, numbers: Array, full: Logits, negative: Logits, step: Array) -> Logits:
+    own, structure = jax.tree.flatten(rule.value)
+    method = jax.tree.unflatten(structure, list(numbers[: len(own)]))
+    return method.combine(full, negative, step).astype(jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -112,13 +102,16 @@ class Draw(NamedTuple):
     observed: dict[str, Array]
 
 
-def settings_table(decodings: Sequence[Decoding]) -> tuple[tuple[Rule, ...], Settings]:
+def settings_table(decodings: Sequence[Decoding], shapes: Shapes) -> tuple[tuple[Rule, ...], Settings]:
     """The distinct rules, and a row of settings for each decoding."""
-    own = [Rule.of(decoding.method) for decoding in decodings]
+    flattened = [jax.tree.flatten(decoding.method) for decoding in decodings]
+    examples = {structure: decoding.method for (_, structure), decoding in zip(flattened, decodings, strict=True)}
+    rule_of = {structure: Keyed(method, rule_key(method, shapes)) for structure, method in examples.items()}
+    own = [rule_of[structure] for _, structure in flattened]
     rules = tuple(dict.fromkeys(own))
-    numbers = np.zeros((len(decodings), max(1, *(len(rule.numeric) for rule in rules))), np.float32)
-    for values, rule, decoding in zip(numbers, own, decodings, strict=True):
-        values[: len(rule.numeric)] = [getattr(decoding.method, name) for name in rule.numeric]
+    numbers = np.zeros((len(decodings), max(1, *(len(values) for values, _ in flattened))), np.float32)
+    for row, (values, _) in zip(numbers, flattened, strict=True):
+        row[: len(values)] = values
 
     def column(name: str, dtype: type) -> Any:
         return np.array([getattr(decoding, name) for decoding in decodings], dtype)
@@ -176,7 +169,9 @@ def _draw_one(
     count: Array,
 ) -> tuple[Draw, Logits]:
     settings, full, negative = ticket.settings, logits[lanes[0]], logits[lanes[1]]
-    scores = jax.lax.switch(settings.rule, sampler.rules, settings.numbers, full, negative, count + 1.0)
+    rules = [partial(_combine, rule) for rule in sampler.rules]
+    scores = jax.lax.switch(settings.rule, rules, settings.numbers, full, negative, count + 1.0)
+    any_left = scores.max() > -jnp.inf
     scores = _below_top(scores) / settings.temperature
     if sampler.truncates:
         scores = _truncate(scores, settings.top_k, settings.top_p)
@@ -184,11 +179,12 @@ def _draw_one(
     token, log_total = pick(scores, key, settings.greedy)
     logprobs = scores - log_total
     logprob = scores[token] - log_total
-    finite = jnp.isfinite(logits.sum(axis=1))[lanes].all() & jnp.isfinite(logprob)
+    finite = jnp.isfinite(logits.sum(axis=1))[lanes].all()
+    valid = any_left & jnp.isfinite(logprob)
     ended = (token == np.array(sampler.end_ids)).any() & ~ticket.fixed_length
-    outcomes = [Status.NOT_FINITE, Status.ENDED, Status.AT_LIMIT]
+    outcomes = [Status.NOT_FINITE, Status.INVALID_SCORES, Status.ENDED, Status.AT_LIMIT]
     status = jnp.select(
-        [~finite, ended, count + 1 >= ticket.limit], list(map(np.int32, outcomes)), np.int32(Status.GOING)
+        [~finite, ~valid, ended, count + 1 >= ticket.limit], list(map(np.int32, outcomes)), np.int32(Status.GOING)
     )
     observed = {}
     if sampler.probe and attention is not None:

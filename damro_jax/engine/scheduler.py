@@ -38,7 +38,7 @@ class Scheduler:
         self, network: Family, mesh: Mesh, maker: JobMaker, probe: Probe | None, batch_size: int | None, stream: bool
     ) -> None:
         self.network, self.mesh, self.maker, self.batch_size, self.stream = network, mesh, maker, batch_size, stream
-        rules, self.settings = settings_table(maker.decodings)
+        rules, self.settings = settings_table(maker.decodings, maker.processor.shapes)
         truncates = any(decoding.top_k or decoding.top_p < 1 for decoding in maker.decodings)
         self.sampler = Sampler(rules, truncates, tuple(maker.processor.end_ids), probe, maker.processor.tokens_per_tile)
         self.counters: Counter[str] = Counter()
@@ -82,11 +82,8 @@ class Scheduler:
             packer.submit(pack, part, [lookers.submit(look_at, self.maker.processor, job.picture) for job in part])
             for part in parts
         )
-        try:
+        with lookers, packer:
             yield from prefetched(futures, max(2, IMAGES_AHEAD // size))
-        finally:
-            lookers.shutdown(cancel_futures=True)
-            packer.shutdown(cancel_futures=True)
 
     def _prefill(self, jobs: Sequence[Job], batch: Batch, plan: Plan) -> tuple[Pool, list[Flight]]:
         processor = self.maker.processor

@@ -26,6 +26,8 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise DamroError(f"{folder / RECORD}: not the record of a damro run")
     if record.get("format") != FORMAT:
         raise DamroError(f"{folder / RECORD}: has format {quoted(record.get('format'))}; this version reads {FORMAT}")
+    if isinstance(model := record["settings"].get("model"), dict):
+        model.setdefault("as_released", False)  # The first release did not record it.
     return record
 
 
@@ -88,6 +90,10 @@ class RunFolder:
 
     def append(self, entry: Any) -> None:
         self._journal.append(entry)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self._record
 
     def describe(self, **about: Any) -> None:
         """Add to the record."""

@@ -4,6 +4,7 @@ They talk through the key-value store of `jax.distributed`, so that no host's de
 """
 
 import json
+import os
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -13,6 +14,14 @@ from damro_jax.errors import DamroError
 
 POLL_SECONDS = 0.1
 _runs = count()
+
+
+def _alone_on_its_host() -> bool:
+    """Whether Slurm or Open MPI started one task on each host, and the user has not chosen its devices."""
+    setting = os.environ.get
+    under_slurm = setting("SLURM_NTASKS") is not None and setting("SLURM_NTASKS") == setting("SLURM_STEP_NUM_NODES")
+    local_tasks = setting("OMPI_COMM_WORLD_LOCAL_SIZE")
+    return not setting("JAX_LOCAL_DEVICE_IDS") and (local_tasks == "1" if local_tasks else under_slurm)
 
 
 def join(
@@ -28,19 +37,25 @@ def join(
         return Hosts()
     import jax
 
+    from damro_jax.engine.backend import start_backend
+
     # JAX would listen on every interface, though only this machine can use such an address.
     local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
     try:
         if not jax.distributed.is_initialized():
+            # The service takes SIGTERM for a notice to save soon. Our answers are saved as they come.
+            jax.config.update("jax_enable_preemption_service", False)
             jax.distributed.initialize(
                 coordinator,
                 processes,
                 process,
+                # JAX would give each of a cluster's tasks one GPU. An empty list hides none.
+                local_device_ids=[] if _alone_on_its_host() else None,
                 cluster_detection_method="deactivate" if coordinator else None,
                 coordinator_bind_address=coordinator if local else None,
             )
         # Starting the backend waits for every host, so it must come before anything that one host alone could fail at.
-        jax.local_devices()
+        start_backend()
     except (ValueError, RuntimeError) as error:
         hint = "" if coordinator else "; outside a known cluster, give --coordinator, --num-processes and --process-id"
         raise DamroError(f"--distributed: {str(error).splitlines()[0].rstrip('.')}{hint}") from None

@@ -88,11 +88,12 @@ def departures(run: "Run") -> list[str]:
         f"Arithmetic is {model['dtype']}; the released code runs in float32.": model["dtype"] != "float32",
         f"The decoder's weights are held as {model['quantize']}.": bool(model["quantize"]),
         "Pictures are padded to a square; the released code crops them.": model["pad"],
-        "LLaVA-NeXT is tiled as in current transformers; the released code's version swaps the grid's axes.": (
-            family == "llava-next"
-        ),
+        "The prompt's ids are those that the model was trained on; the released code's tokenizer leaves out some "
+        "spaces (--as-released).": family in published.MODELS and not model["as_released"],
+        "LLaVA-NeXT is tiled as in current transformers; the released code's version swaps the grid's axes "
+        "(--as-released).": family == "llava-next" and not model["as_released"],
         "We take InstructBLIP's outlier states; the released code takes those before them (--released-indexing).": (
-            family == "instructblip" and "damro" in methods and not model["released_indexing"]
+            family == "instructblip" and "damro" in methods and not (model["released_indexing"] or model["as_released"])
         ),
         "VCD's noise is drawn once per image and seed; its own code draws it per question.": "vcd" in methods,
         "M3ID is a reconstruction: the paper's version of it was not released.": "m3id" in methods,

@@ -3,11 +3,13 @@
 import base64
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from damro_jax.errors import DamroError
+from damro_jax.evaluation.fingerprints import Fingerprints, differences, method_fingerprint
 from damro_jax.evaluation.folder import IMAGES, RunFolder, changes, describe_change
 from damro_jax.evaluation.hosts import Hosts, join
 from damro_jax.evaluation.results import OUTPUTS, Evaluation
@@ -94,6 +96,11 @@ class Run:
             "method_order": [variant.name for variant in self.variants],
         }
 
+    def fingerprints(self) -> Fingerprints:
+        shapes, weights = self.subject.checkpoint.processor.shapes, self.subject.weights_digest()
+        methods = {variant.name: method_fingerprint(variant.decoding, shapes) for variant in self.variants}
+        return {"methods": methods} | ({"weights": weights} if weights else {})
+
     def _check(self) -> None:
         try:
             self.subject.checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
@@ -115,6 +122,8 @@ class Run:
                 about = self.subject.environment(hosts.count)
                 entries = hosts.gather(self._answer(done, hosts, batch_size))
                 if folder:
+                    # Weights from the hub are here by now, and can be told apart from others.
+                    self._match_fingerprints(folder)
                     folder.describe(**about, batch_size=batch_size)
                     self._keep(entries, folder, done)
             elif folder:
@@ -130,7 +139,19 @@ class Run:
     def _folder(self, out: PathName) -> RunFolder:
         return RunFolder(out, self.settings, {"model": self.subject.checkpoint.name}, (IMAGES, *OUTPUTS))
 
+    def _match_fingerprints(self, folder: RunFolder) -> None:
+        recorded, found = folder.record.get("fingerprints", {}), self.fingerprints()
+        for difference in differences(recorded, found) if folder.entries else ():
+            raise DamroError(f"{folder.path}: holds another run's answers: {difference}; choose another folder")
+        if folder.entries and not recorded:
+            remark(
+                f"{folder.path} is from a release that only sampled the weights and did not record methods' code; "
+                "they are taken to be the same, and are checked in full from now on"
+            )
+        folder.describe(fingerprints=recorded | found)
+
     def _recall(self, folder: RunFolder) -> None:
+        self._match_fingerprints(folder)
         for entry in folder.entries:
             self.work.record(entry)
         # An image may be mended or replaced for as long as nothing has been answered about it.
@@ -148,9 +169,10 @@ class Run:
         if hosts.count == 1:
             return done
         mine = self.settings | {"images": digest(self.work.image_digests)}
-        theirs, packed = hosts.broadcast([mine, base64.b64encode(np.packbits(done).tobytes()).decode()])
-        for change in changes(theirs, mine):
-            raise DamroError(f"this host's run is not host 0's: {describe_change(*change)}")
+        my_prints, packed = self.fingerprints(), base64.b64encode(np.packbits(done).tobytes()).decode()
+        theirs, their_prints, packed = hosts.broadcast([mine, my_prints, packed])
+        for difference in (*starmap(describe_change, changes(theirs, mine)), *differences(their_prints, my_prints)):
+            raise DamroError(f"this host's run is not host 0's: {difference}")
         bits = np.unpackbits(np.frombuffer(base64.b64decode(packed), np.uint8), count=done.size)
         return bits.reshape(done.shape).astype(bool)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from damro_jax.checkpoint import Checkpoint
     from damro_jax.model import Model
 
-PICTURE_OPTIONS = ("tiles", "pad", "released_indexing")
+PICTURE_OPTIONS = ("tiles", "pad", "released_indexing", "as_released")
 MODEL_OPTIONS = ("dtype", "quantize", "mesh", *PICTURE_OPTIONS)
 LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "tokenizers")
 
@@ -76,6 +76,10 @@ class Subject:
         checkpoint = self.checkpoint
         pictures = asdict(checkpoint.options)
         return {"checkpoint": checkpoint.identity(), "family": checkpoint.family.name, **self._arithmetic, **pictures}
+
+    def weights_digest(self) -> str | None:
+        """None for a model on the hub that is not downloaded yet."""
+        return (self._given if self._loaded else self.checkpoint).weights_digest()
 
     def environment(self, hosts: int = 1) -> dict[str, Any]:
         """What it runs on."""

@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from damro_jax.errors import DamroError
-from damro_jax.methods import Decoding, Method, make_decoding, settings_of
+from damro_jax.methods import Decoding, Method, make_decoding, refuse_unused, settings_of
 
 SWEEPABLE = ("alpha", "beta", "outliers", "seed")
 BASELINE = "original"
@@ -69,6 +70,7 @@ def make_variants(
     for key in grid:
         if not any(key in variant.swept for variant in variants):
             raise DamroError(f"--{key} has several values, but changes nothing for these methods and settings")
+    refuse_unused([variant.decoding.method for variant in variants], settings)
     return variants
 
 
@@ -78,7 +80,7 @@ def _by_name(methods: Methods, controls: bool, greedy: bool) -> dict[str, str | 
         method = make_decoding(given).method
         if not re.fullmatch(r"[A-Za-z0-9][\w.+-]{0,63}", method.name) or method.name == GREEDY:
             raise DamroError(f"{method.name!r} cannot name a method's folder; use letters, digits and hyphens")
-        if named.setdefault(method.name, method) != method:
+        if jax.tree.flatten(named.setdefault(method.name, method)) != jax.tree.flatten(method):
             raise DamroError(f"two methods are named {method.name!r}; sweep the setting, or give one another `name`")
     if not named:
         raise DamroError("give at least one method")
@@ -90,7 +92,7 @@ def _by_name(methods: Methods, controls: bool, greedy: bool) -> dict[str, str | 
         # A Damro object carries its own settings, which its controls must share.
         for name in CONTROLS[1:]:
             control = make_decoding(name).method
-            added[name] = replace(control, **{key: getattr(damro, key) for key in settings_of(control)})
+            added[name] = control.with_fields(**{key: getattr(damro, key) for key in settings_of(control)})
     return {BASELINE: BASELINE} | named | {name: method for name, method in added.items() if name not in named}
 
 
@@ -110,7 +112,7 @@ def _values(key: str, given: Any) -> list[Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    return value if isinstance(value, str | int | float | None) else repr(value)
+    return value if isinstance(value, str | int | float | None) else re.sub(r" at 0x\w+", "", repr(value))
 
 
 def _shortest(number: float) -> str:

@@ -1,22 +1,27 @@
 """Attention: a few queries against a shared cache, and many queries at once. Axis letters are in `layers.py`."""
 
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from damro_jax.models import matmul
 from damro_jax.models.matmul import dot, dot_streaming
 from damro_jax.models.sharding import mesh_in_force, partition
+from damro_jax.progress import remark
 
 # Finite, so that a padding query that sees nothing gives no NaN.
 HIDDEN = -1e30
 QUERY_BLOCK = 256
 # Below this many scores per head, a loop over heads costs more than it saves.
 SMALL_HEAD = 128 * 128
+# Two right kernels differ by a rounding or two of their 16-bit type; a wrong mask or scale, by most of the result.
+CUDNN_ROUNDINGS = 4
 
 
 def softmax_scores(
@@ -58,10 +63,42 @@ def attend_shared(
     return attended, weights
 
 
-def cudnn_is_usable() -> bool:
+def _has_cudnn() -> bool:
     """Its attention needs an NVIDIA GPU from Ampere on."""
     device = jax.local_devices()[0]
     return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+
+
+def _cudnn_error(dtype: Any, group: int, width: int, masked: bool) -> float:
+    """Against XLA's attention, relative to its size, at the lengths of a block of a tree or of an odd-sized picture."""
+    queries, keys = (QUERY_BLOCK // 8, 3 * QUERY_BLOCK) if masked else (QUERY_BLOCK + 1,) * 2
+    random = np.random.default_rng(0)
+    shapes = (2, queries, 2, group, width), (2, keys, 2, width), (2, keys, 2, width)
+    arrays = [random.standard_normal(shape).astype(dtype) for shape in shapes]
+    visible = random.random((2, queries, keys)) < 0.1 if masked else None
+    if visible is not None:
+        visible[:, -1] = False  # A padding query: it may give anything that is finite.
+    found, expected = (np.asarray(jax.jit(each)(*arrays, visible)) for each in (_with_cudnn, _all_heads))
+    error = np.linalg.norm((found - expected)[:, :-1]) / np.linalg.norm(expected[:, :-1])
+    return float(error) if np.isfinite(found).all() else np.inf
+
+
+@cache
+def cudnn_is_usable(dtype: Any, group: int, width: int, masked: bool) -> bool:
+    """Each kind of call is tried once on the device, since drivers and cuDNN's versions differ in what they take."""
+    if dtype == jnp.float32 or width % 8 or width > 128 or not _has_cudnn():
+        return False
+    try:
+        # In a thread, which is outside the trace and the mesh that this is called under.
+        with ThreadPoolExecutor(1) as outside:
+            error = outside.submit(_cudnn_error, dtype, group, width, masked).result()
+        if error <= CUDNN_ROUNDINGS * float(jnp.finfo(dtype).eps):
+            return True
+        problem = f"differs from XLA's by {error:.1%}"
+    except Exception as failure:  # Whatever it is, XLA's attention still works.
+        problem = f"fails ({(str(failure).strip() or type(failure).__name__).splitlines()[0][:200]})"
+    remark(f"cuDNN's attention {problem}, so XLA's is used")
+    return False
 
 
 def _with_cudnn(queries: Array, keys: Array, values: Array, visible: Array | None) -> Array:
@@ -95,8 +132,7 @@ def attend(
     values: Float[Array, "B N H K"],
     visible: Bool[Array, "B T N"] | None = None,
 ) -> Float[Array, "B T H G K"]:
-    width = keys.shape[-1]
-    if keys.dtype != jnp.float32 and width % 8 == 0 and width <= 128 and cudnn_is_usable():
+    if cudnn_is_usable(keys.dtype, *queries.shape[-2:], visible is not None):
         kernel = _with_cudnn
     elif matmul.platform() == "cpu" and queries.shape[1] * keys.shape[1] > SMALL_HEAD:
         kernel = _head_by_head

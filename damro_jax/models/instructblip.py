@@ -62,7 +62,8 @@ class InstructBlipProcessor(Processor):
         return ids
 
     def items(self, prompt: str, layout: tuple[int, ...], shown: int | None) -> list[int]:
-        return feature_rows(0 if shown == 0 else self.tokens_per_tile) + self.start_ids + self.tokenizer.encode(prompt)
+        queries = feature_rows(0 if shown == 0 else self.tokens_per_tile)
+        return queries + self.start_ids + self.encode(prompt, first=True)
 
 
 @partial(jax.jit, static_argnames="queries")
@@ -135,7 +136,7 @@ class InstructBlip(Family):
         self.qformer = QFormer(qformer, self.queries, vision.hidden_size)
         self.projector = Linear(qformer.hidden_size, self.decoder.config.hidden_size)
         # State 0 is the class token. The released code forgets it, and so takes the state before each outlier.
-        self.first_patch = 0 if options.released_indexing else 1
+        self.first_patch = 0 if options.released_indexing or options.as_released else 1
 
     def encode(self, pixels: Array, rank: bool = True) -> tuple[Array, Array | None]:
         return self.vision(pixels, rank)

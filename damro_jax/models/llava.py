@@ -28,7 +28,7 @@ class LlavaProcessor(Processor):
 
     @cached_property
     def _opening(self) -> list[int]:
-        return self.start_ids + self.tokenizer.encode(BEFORE_IMAGE)
+        return self.start_ids + self.encode(BEFORE_IMAGE, first=True)
 
     def _padded(self, image: Image.Image) -> Image.Image:
         side = max(image.size)
@@ -45,15 +45,14 @@ class LlavaProcessor(Processor):
             short = size["shortest_edge"] if isinstance(size, dict) else size
             width, height = (int(short * side / min(image.size)) for side in image.size)
         left, top = (width - self.side) // 2, (height - self.side) // 2
-        return np.asarray(self.resized(image, (width, height)).crop((left, top, left + self.side, top + self.side)))[
-            None
-        ]
+        cropped = self.resized(image, (width, height)).crop((left, top, left + self.side, top + self.side))
+        return np.asarray(cropped)[None]
 
     def image_items(self, layout: tuple[int, ...], shown: int | None) -> list[int]:
         return feature_rows(self.tokens_per_tile if shown is None else shown)
 
     def items(self, prompt: str, layout: tuple[int, ...], shown: int | None) -> list[int]:
-        return self._opening + self.image_items(layout, shown) + self.tokenizer.encode(AFTER_IMAGE.format(prompt))
+        return self._opening + self.image_items(layout, shown) + self.encode(AFTER_IMAGE.format(prompt), first=False)
 
 
 @jax.jit

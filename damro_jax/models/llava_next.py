@@ -1,6 +1,7 @@
 """LLaVA-NeXT: LLaVA on a grid of tiles that follows the picture's shape, with a newline token after each row."""
 
 import math
+from collections.abc import Iterator
 from typing import ClassVar
 
 import jax
@@ -37,10 +38,16 @@ class LlavaNextProcessor(LlavaProcessor):
         """Tiles across and down, and the columns and rows of patches on each side that hold only padding."""
         width, height = size
         across, down = (side // self.side for side in self._canvas(size))
+        if self.options.as_released:
+            across, down = down, across  # As transformers 4.43 does.
         columns, rows = across * self.grid, down * self.grid
+
+        def whole(patches: float) -> int:
+            return int(patches if self.options.as_released else round(patches, 7))
+
         if width / height > columns / rows:
-            return across, down, 0, (rows - int(round(height * (columns / width), 7))) // 2
-        return across, down, (columns - int(round(width * (rows / height), 7))) // 2, 0
+            return across, down, 0, (rows - whole(height * (columns / width))) // 2
+        return across, down, (columns - whole(width * (rows / height))) // 2, 0
 
     def tiles(self, image: Image.Image) -> np.ndarray:
         canvas = Image.new("RGB", self._canvas(image.size))
@@ -50,7 +57,18 @@ class LlavaNextProcessor(LlavaProcessor):
         else:
             size = min(math.ceil(image.width * down), canvas.width), canvas.height
         canvas.paste(self.resized(image, size), ((canvas.width - size[0]) // 2, (canvas.height - size[1]) // 2))
+        if self.options.as_released:
+            return np.concatenate([Processor.tiles(self, image), *self._tiles_as_released(canvas, size)])
         return np.concatenate([Processor.tiles(self, image), cut_into_tiles(canvas, self.side)])
+
+    def _tiles_as_released(self, canvas: Image.Image, size: Size) -> Iterator[np.ndarray]:
+        """transformers 4.43 pads both sides alike, so odd padding leaves the last tiles a pixel short, and resized."""
+        width, height = (full - (full - used) % 2 for full, used in zip(canvas.size, size, strict=True))
+        for top in range(0, height, self.side):
+            for left in range(0, width, self.side):
+                yield super().tiles(
+                    canvas.crop((left, top, min(left + self.side, width), min(top + self.side, height)))
+                )
 
     def image_items(self, layout: tuple[int, ...], shown: int | None) -> list[int]:
         newline = self.decoder.vocab_size

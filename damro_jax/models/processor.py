@@ -7,13 +7,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
 from damro_jax.errors import DamroError
-from damro_jax.models.config import DecoderConfig, VisionConfig, supported
+from damro_jax.methods.identity import Shapes
+from damro_jax.models.config import DecoderConfig, Json, VisionConfig, supported
 from damro_jax.models.files import Files
 from damro_jax.models.tokenizer import read_tokenizer
 
@@ -31,6 +33,7 @@ class PictureOptions:
     tiles: bool = True
     pad: bool = False
     released_indexing: bool = False
+    as_released: bool = False
 
 
 def feature_rows(count: int, first: int = 0) -> list[int]:
@@ -71,7 +74,7 @@ class Processor:
         self.end_ids = self._end_ids()
 
     def _named_token(self, role: str) -> list[int]:
-        token = {**self.files.json("special_tokens_map.json"), **self.files.json("tokenizer_config.json")}.get(role)
+        token = self._tokenizer_config.get(role)
         id_ = self.tokenizer.token_id(token["content"] if isinstance(token, dict) else token or "")
         if id_ is None:
             raise DamroError(f"tokenizer_config.json names no {role} that the tokenizer has")
@@ -80,6 +83,35 @@ class Processor:
     def _end_ids(self) -> list[int]:
         listed = self.files.json("generation_config.json").get("eos_token_id")
         return sorted({*self._named_token("eos_token"), *([listed] if isinstance(listed, int) else listed or [])})
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(self.decoder.vocab_size, self.side, self.grid**2)
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        """A stretch of text between special tokens, for a Llama tokenizer, which opens each with a space.
+
+        The slow tokenizer of the released scripts does so only if it is `legacy`, or, for the `first` stretch, if
+        `add_prefix_space` is set. A newline joins with nothing, so one in front takes that space away with it.
+        """
+        config = self._tokenizer_config
+        spaced = config.get("legacy") is not False or (first and config.get("add_prefix_space", True))
+        if spaced or not self.options.as_released:
+            return self.tokenizer.encode(text)
+        return self.tokenizer.encode("\n" + text)[len(self.tokenizer.encode("\n")) :]
+
+    @cached_property
+    def _tokenizer_config(self) -> Json:
+        """As in transformers, the map of special tokens prevails over a config too old to list the added ones."""
+        config, special = self.files.json("tokenizer_config.json"), self.files.json("special_tokens_map.json")
+        return special | config if "added_tokens_decoder" in config else config | special
+
+    def prompt_ids(self, prompt: str, layout: tuple[int, ...]) -> list[int]:
+        """The full branch's ids, with the image token once for each run of image features, as in the prompt's text."""
+        named = (self.config.get(key) for key in ("image_token_index", "image_token_id"))
+        image_id = next(filter(None, named), self.tokenizer.token_id(IMAGE_MARKER) or -1)
+        runs = groupby(self.items(self.clean(prompt), layout, None), lambda item: 0 <= item < self.decoder.vocab_size)
+        return [each for is_text, run in runs for each in (run if is_text else [image_id])]
 
     @cached_property
     def start_ids(self) -> list[int]:

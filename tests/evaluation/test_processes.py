@@ -1,5 +1,6 @@
 """Kills, full disks, meshes and several hosts: each must end with the files of an uninterrupted run."""
 
+import re
 import shutil
 import signal
 import socket
@@ -8,6 +9,8 @@ import sys
 
 import pytest
 
+from damro_jax import DamroError
+from damro_jax.evaluation.hosts import join
 from damro_jax.evaluation.journal import read_journal
 from tests.evaluation.support import results
 
@@ -105,13 +108,46 @@ def test_a_mesh_resumes_what_one_device_began(damro, killed, pope_argv, finished
     assert_whole(out, finished)
 
 
-def test_two_hosts_make_one_set_of_results(killed, pope_argv, finished, tmp_path):
+def test_two_hosts_make_one_set_of_results(killed, pope_argv, finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("DAMRO_CACHE", str(tmp_path / "cache"))
     out = shutil.copytree(killed, tmp_path / "run")
     first, second = two_hosts([*pope_argv, "--out", out], [*pope_argv, "--out", tmp_path / "unused"])
     assert (first[2], second[2]) == (0, 0), first[1] + second[1]
     assert str(finished) in first[0] and "accuracy" not in second[0] and not (tmp_path / "unused").exists()
     assert_whole(out, finished)
     assert '"hosts": 2' in (out / "run.json").read_text()
+    # A program's key holds its devices, so each host has a loop of its own to keep.
+    assert len(list(tmp_path.glob("cache/compiled/jit_advance-*-cache"))) == 2
+
+
+def test_a_host_of_a_cluster_ends_on_sigterm():
+    program = "import sys, time; from damro_jax.evaluation.hosts import join; join(True, sys.argv[1], 1, 0)"
+    program += "; print(flush=True); time.sleep(60)"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    process = start("-c", program, address)
+    process.stdout.readline()
+    process.terminate()
+    assert finish(process)[0][2] == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("environment", "devices"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, []),
+        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, None),
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2", "JAX_LOCAL_DEVICE_IDS": "1"}, None),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, []),
+    ],
+)
+def test_one_task_a_host_keeps_all_its_gpus(environment, devices, monkeypatch):
+    def initialize(*_, local_device_ids, **__):
+        raise ValueError(f"devices {local_device_ids}")
+
+    monkeypatch.setattr("os.environ", environment)
+    monkeypatch.setattr("jax.distributed.initialize", initialize)
+    with pytest.raises(DamroError, match=re.escape(f"devices {devices}")):
+        join(True)
 
 
 def test_a_host_with_other_settings_stops_both(pope_argv, finished, tmp_path):

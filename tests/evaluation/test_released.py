@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import damro_jax
 from damro_jax import DamroError
 from damro_jax.tasks.chair import PROMPTS
 from tests.evaluation.support import read_rows, write_mme, write_rows
@@ -23,7 +24,13 @@ def script(damro, folder, photos, tmp_path):
 def test_run_pope(script, pope, finished, tmp_path):
     options = ["--damro_alpha", 2, "--damro_topk", 10, "--damro_beta", 0.1, "--seed", 42, "--batch_size", 4]
     options += ["--temperature", 1.0, "--top_p", 1]
+    as_released = script(pope["questions"][0], *options)
+    (record,) = (tmp_path / "out").glob("*.runs/*/run.json")
+    assert json.loads(record.read_text())["settings"]["model"]["as_released"]
+    (tmp_path / "out/answers.jsonl").unlink()
+    options.append("--no-as-released")
     plain = script(pope["questions"][0], *options)
+    assert plain != as_released
     assert plain == read_rows(finished.folder / "answers/original/random.jsonl")
     contrasted = script(pope["questions"][0], *options, "--use_damro", task=["pope"])
     assert contrasted == read_rows(finished.folder / "answers/damro/random.jsonl")
@@ -31,10 +38,11 @@ def test_run_pope(script, pope, finished, tmp_path):
     assert read_rows(replaced) == plain
 
 
-def test_run_chair_takes_the_scripts_alpha_and_needs_no_annotations(script, tiny, photos, tmp_path):
+def test_run_chair_takes_the_scripts_alpha_and_needs_no_annotations(script, folder, photos, tmp_path):
     (row,) = script(write_rows(tmp_path / "list.jsonl", [{"image": "2.jpg", "image_id": 2}]), "--use_damro")
     assert list(row)[:4] == ["image_id", "caption", "model_id", "image"]
-    assert row["caption"] == tiny("llava").generate(photos[2], PROMPTS["short"], alpha=2, max_new_tokens=6).text
+    model = damro_jax.load(folder("llava"), mesh="1x1", as_released=True)
+    assert row["caption"] == model.generate(photos[2], PROMPTS["short"], alpha=2, max_new_tokens=6).text
     (record,) = (tmp_path / "out").glob("*.runs/*/run.json")
     assert json.loads(record.read_text())["settings"]["methods"]["damro"]["alpha"] == 2
 
@@ -52,3 +60,10 @@ def test_run_gpt4v_aided(script, tmp_path):
 def test_the_questions_are_never_replaced(script, pope, tmp_path):
     with pytest.raises(DamroError, match="an input"):
         script(write_rows(tmp_path / "out/answers.jsonl", read_rows(pope["questions"][0])))
+
+
+def test_no_other_input_is_replaced_either(script, objects, synonyms, tmp_path):
+    listed = write_rows(tmp_path / "list.jsonl", [{"image": "2.jpg", "image_id": 2}])
+    answers = write_rows(tmp_path / "out/answers.jsonl", [json.loads(objects.read_text())])
+    with pytest.raises(DamroError, match="an input"):
+        script(listed, "--objects", answers, "--synonyms", synonyms)
