@@ -60,7 +60,7 @@ class Programs:
         hardware = Hardware(platform, *self.mesh.shape.values(), CHIP - self.weight_bytes, dtype)
         self.plan = plan = make_plan(jobs, processor.decoder, hardware, short=short, batch_size=None)
         self.ring = Ring(plan.tokens, plan.lanes, plan.rungs[-1] if short else plan.rungs[0])
-        rules, settings = settings_table(decodings)
+        rules, settings = settings_table(decodings, processor.shapes)
         self.sampler = Sampler(rules, False, tuple(processor.end_ids), None, 0)
         jobs = jobs[: plan.batch * plan.shards]
         self.batch = make_batch(maker, settings, plan, jobs, [look_at(processor, job.picture) for job in jobs], False)
@@ -111,7 +111,7 @@ def test_the_programs_lower_for_a_tpu_slice(family, pretend, tmp_path):
 @pytest.mark.parametrize(("mesh", "int8"), [("1x1", False), ("2x2", True)])
 def test_the_programs_lower_for_cuda_with_fused_attention(mesh, int8, pretend, monkeypatch, tmp_path):
     pretend("gpu")
-    monkeypatch.setattr(attention, "cudnn_is_usable", lambda: True)
+    monkeypatch.setattr(attention, "cudnn_is_usable", lambda *_: True)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     programs = Programs("llava", tmp_path, "gpu", mesh, layers=2, dtype="float16")
     for layer in programs.network.decoder.layers if int8 else ():

@@ -82,8 +82,12 @@ class Scheduler:
             packer.submit(pack, part, [lookers.submit(look_at, self.maker.processor, job.picture) for job in part])
             for part in parts
         )
-        with lookers, packer:
+        try:
             yield from prefetched(futures, max(2, IMAGES_AHEAD // size))
+        finally:
+            # A stream that is left open gets here as Python exits, when threads can no longer be waited for.
+            lookers.shutdown(wait=False)
+            packer.shutdown(wait=False)
 
     def _prefill(self, jobs: Sequence[Job], batch: Batch, plan: Plan) -> tuple[Pool, list[Flight]]:
         processor = self.maker.processor
