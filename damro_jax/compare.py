@@ -7,17 +7,19 @@ from damro_jax.cli import Parser, run
 from damro_jax.cli.data_options import add_parser_option, add_sides_options, add_truth_options
 from damro_jax.cli.options import given
 
-READING_OPTIONS = ("questions", "parser", "answer_key", "annotations", "objects", "synonyms", "lemmatizer")
+READING_OPTIONS = ("task", "questions", "parser", "answer_key", "annotations", "objects", "synonyms", "lemmatizer")
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="damro compare", description=__doc__)
     add_sides_options(parser)
-    parser.add_argument("--questions", nargs="+", metavar="FILE", help="POPE: needed if neither side carries labels")
+    add = parser.add_argument
+    add("--task", type=str.lower, metavar="NAME", help="pope, chair, mme or custom (default: as the files show)")
+    add("--questions", nargs="+", action="extend", metavar="PATH", help="needed if neither side carries labels")
     add_parser_option(parser)
     add_truth_options(parser)
-    parser.add_argument("--show", type=int, default=10, metavar="N", help="disagreements to list (default: 10)")
-    parser.add_argument("--json", action="store_true", help="print one object, with every disagreement")
+    add("--show", type=int, default=10, metavar="N", help="disagreements to list (default: 10)")
+    add("--json", action="store_true", help="print one object, with every disagreement")
     return parser
 
 

@@ -1,18 +1,28 @@
 """Reading and writing small files, so that bad input is named and no reader sees half a file."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from damro_jax.errors import DamroError
+from damro_jax.paths import cache_dir
 
 PathName = str | os.PathLike[str]
 MAX_TEXT_BYTES = 1 << 30
 DRAFT_SUFFIX = ".damro-draft"
+# In a folder of inputs, a file may be an earlier result only if it has such an ending, and is not named like data.
+RESULT_SUFFIXES = (".jsonl", ".json", ".html", ".htm", ".md")
+DATA_NAME = re.compile(
+    r"(?:(?:instances|captions|person_keypoints)_.*|.*config|tokenizer.*|vocab|.*tokens.*|chat_template|.*\.index|damro)"
+    r"\.json"
+)
+CACHE_FOLDERS = ("data", "annotations", "judge")
 
 
 def as_path(name: PathName) -> Path:
@@ -64,9 +74,38 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def refuse_to_replace(path: Path, inputs: Iterable[PathName | None]) -> None:
-    is_input = any(name and as_path(name).resolve() == path.resolve() for name in inputs)
-    if is_input or (path.exists() and not path.is_file()):
-        raise DamroError(f"{path}: is a folder, a device or an input; write the results to a file of their own")
+    """Refuse an output that is an input under any name, or a file in the cache.
+
+    A folder stands for the files in it, but for those that may be the results of an earlier command.
+    """
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise DamroError(f"{path}: is a folder or a device; write the results to a file of their own")
+    is_cached = any(target.is_relative_to(os.path.realpath(cache_dir() / name)) for name in CACHE_FOLDERS)
+    if is_cached or any(_covers(as_path(name), target) for name in dict.fromkeys(inputs) if name):
+        raise DamroError(f"{path}: is an input; write the results to a file of their own")
+
+
+def _covers(source: Path, target: Path) -> bool:
+    source = Path(os.path.realpath(source))
+    if not (os.path.exists(source) and target.exists()):  # noqa: PTH110  (Path.exists raises on an overlong name)
+        return source == target
+    if not source.is_dir():
+        return source.samefile(target)
+    names = [target.name] if target.is_relative_to(source) else []
+    names += _names_of(target, source, depth=2)
+    return any(not name.lower().endswith(RESULT_SUFFIXES) or DATA_NAME.fullmatch(name.lower()) for name in names)
+
+
+def _names_of(file: Path, folder: Path, depth: int) -> Iterator[str]:
+    """What the file is called in the folder, through hard or symbolic links."""
+    inode = file.stat().st_ino
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir() and depth > 1:
+                yield from _names_of(file, Path(entry), depth - 1)
+            elif (entry.is_symlink() or entry.inode() == inode) and entry.is_file() and file.samefile(entry.path):
+                yield entry.name
 
 
 def write_json(path: Path, value: Any) -> None:

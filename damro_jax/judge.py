@@ -41,10 +41,12 @@ def main(argv: Sequence[str]) -> None:
     sides, *others = pair_sides(args.a, args.b, args.method)
     if others:
         raise DamroError("there are several pairs of methods to judge; choose one with --method")
-    if args.replies:
-        refuse_to_replace(as_path(args.replies), [*sides[0].files, *sides[1].files, args.template])
     template = read_template(as_path(args.template)) if args.template else DEFAULT_TEMPLATE
     cases, notes = read_cases(sides, args.images, args.answer_key)
+    if args.replies:
+        pictures = [case.question.path for case in cases]
+        inputs = [*sides[0].inputs, *sides[1].inputs, args.template, args.images, *pictures]
+        refuse_to_replace(as_path(args.replies), inputs)
     endpoint = Endpoint(args.model, args.base_url, args.temperature, args.retries)
     verdict = Verdict(cases, hear(cases, template, endpoint, args.workers))
     if args.replies:

@@ -2,11 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from damro_jax.cli import Parser, options, run
 from damro_jax.cli.data_options import add_images_option, add_paper_model_option, add_run_options, add_truth_options
-from damro_jax.files import as_path
+from damro_jax.files import as_path, refuse_to_replace
 from damro_jax.progress import remark
 
 TASKS = ("pope", "chair", "mme")
@@ -17,8 +18,8 @@ def make_parser() -> Parser:
     add_run_options(parser)
     group = parser.add_argument_group("data", "Whatever is not named here is fetched.")
     add = group.add_argument
-    add("--tasks", nargs="+", type=str.lower, choices=TASKS, default=TASKS, help="default: all three")
-    add("--pope-questions", nargs="+", metavar="FILE", help="default: the paper's three files")
+    add("--tasks", nargs="+", action="extend", type=str.lower, choices=TASKS, help="default: all three")
+    add("--pope-questions", nargs="+", action="extend", metavar="FILE", help="default: the paper's three files")
     add(
         "--chair-questions",
         metavar="FILE",
@@ -40,19 +41,32 @@ def data_for(task: str, args: Namespace) -> dict[str, Any]:
     return vars(args) | own
 
 
+def spare_inputs(out: Path, args: Namespace) -> None:
+    from damro_jax.evaluation.results import OUTPUTS
+
+    files = [*(args.pope_questions or ()), args.chair_questions, args.objects, args.synonyms]
+    for name in ("report.md", "report.html"):
+        refuse_to_replace(out / name, [*files, args.images, args.annotations, args.mme_data])
+    # A new run refuses a folder that holds any of these, but a resumed one writes them again.
+    for pattern in (*OUTPUTS, "answers/*/*"):
+        for written in filter(Path.is_file, out.glob(f"*/{pattern}")):
+            refuse_to_replace(written, files)
+
+
 def main(argv: Sequence[str]) -> None:
     args = make_parser().parse_args(argv)
 
     from damro_jax.evaluation.hosts import join
     from damro_jax.tasks.catalog import load_task
+    from damro_jax.tasks.mme_data import check_source
     from damro_jax.tasks.records import Problems
 
-    out = as_path(args.out)
+    out, names = as_path(args.out), [name for name in TASKS if name in (args.tasks or TASKS)]
+    if "mme" in names:
+        check_source(args.mme_data)
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
         problems = Problems()
-        tasks = problems.each(
-            lambda name: load_task(name, data_for(name, args)), filter(args.tasks.__contains__, TASKS)
-        )
+        tasks = problems.each(lambda name: load_task(name, data_for(name, args)), names)
         problems.check()
 
         from damro_jax.analysis.tables import as_text
@@ -61,6 +75,7 @@ def main(argv: Sequence[str]) -> None:
         from damro_jax.evaluation.runner import Run
         from damro_jax.evaluation.subject import Subject
 
+        spare_inputs(out, args)
         subject = Subject.from_arguments(args)
         runs = [Run(subject, task, PAPER_METHODS, options.given(args, ("seed", "max_new_tokens"))) for task in tasks]
         evaluations = [each.complete(out / each.task.name, hosts, args.batch_size) for each in runs]

@@ -1,92 +1,56 @@
 """The paired difference between two sets of answers, and the questions behind it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from damro_jax.analysis.alignment import Alignment, task_of
 from damro_jax.analysis.scoring import INTERVALS, headline_columns, mark, score, shown_splits
-from damro_jax.analysis.sides import Side
+from damro_jax.analysis.sides import Side, answer_sets
 from damro_jax.analysis.tables import Table, with_interval
-from damro_jax.errors import DamroError
 from damro_jax.evaluation.folder import IMAGES, changes
 from damro_jax.files import read_json
-from damro_jax.tasks.base import Answer, Question, YesNoTask
-from damro_jax.tasks.chair import Chair
+from damro_jax.tasks.answered import line_up
+from damro_jax.tasks.catalog import reader_for, reader_named
 from damro_jax.tasks.records import quoted
 
 SHOWN_CHARACTERS = 48
-
-
-class Outcome(NamedTuple):
-    right: bool | None
-    """None where nothing says what is right."""
-    gist: str
-    """Two answers disagree where this differs."""
 
 
 class Comparison:
     """B against A."""
 
     def __init__(
-        self,
-        first: Side,
-        second: Side,
-        *,
-        questions: Sequence[str] | None = None,
-        parser: str = "default",
-        answer_key: str | None = None,
-        **truth: Any,
+        self, first: Side, second: Side, *, task: str | None = None, answer_key: str | None = None, **options: Any
     ) -> None:
+        """`options` say where the questions are and how to score. What they leave open is as in a run."""
         self.sides = first, second
-        self._aligned = aligned = Alignment(self.sides, answer_key)
-        name = self._task_name(bool(questions))
-        readers = {
-            "pope": lambda: aligned.as_pope(questions, parser),
-            "chair": lambda: aligned.as_chair(**truth),
-            "mme": aligned.as_mme,
-        }
-        self.task = task = readers.get(name, aligned.as_open_questions)()
-        self.task_name = name
+        sets = answer_sets(self.sides, answer_key)
+        reader = reader_named(task) if task else reader_for(sets, options)
+        self._aligned = aligned = line_up(reader(options), sets)
+        self.task, self.task_name = aligned.task, reader.name
+        sides = dict(zip("ab", aligned.answers, strict=True))
         self.scores = {}
-        if task.scored:
-            self.scores = score(
-                task, {side: mark(task, answers) for side, answers in zip("ab", aligned.answers, strict=True)}
-            )
+        if self.task.scored:
+            self.scores = score(self.task, {side: mark(self.task, answers) for side, answers in sides.items()})
             self.scores["difference"] = self.scores["b"] - self.scores["a"]
         self.disagreements = self._disagreements()
-        partial = ["Only what both sides answer is compared."] if aligned.caveats else []
+        texts = ([answer.text.strip() for split in side.values() for answer in split] for side in aligned.answers)
+        self.other_texts = sum(a != b for a, b in zip(*texts, strict=True))
+        partial = ["Only what both sides answer is compared."] if aligned.gaps else []
         self.caveats = [
-            *aligned.caveats,
+            *aligned.gaps,
             *partial,
+            *aligned.notes,
+            *(f"{side.upper()}: {text}" for side, answers in sides.items() for text in self.task.warnings(answers)),
             *self._other_images(),
             *self._other_prompts(),
             *self._other_settings(),
         ]
 
-    def _task_name(self, has_questions: bool) -> str:
-        """A run knows its task; a bare file's is read off its keys."""
-        names = [task_of(side) for side in sorted(self.sides, key=lambda side: not side.run)]
-        if names[0] != names[1] and (all(side.run for side in self.sides) or {"chair", "mme"} & set(names)):
-            raise DamroError(f"the two sides answer different tasks: {' and '.join(names)}")
-        if has_questions and names[0] in ("chair", "mme"):
-            raise DamroError(f"--questions is for POPE, and these are answers to {names[0]}")
-        return "pope" if has_questions else names[0]
-
-    def _outcome(self, question: Question, answer: Answer) -> Outcome:
-        if isinstance(self.task, YesNoTask):
-            said = self.task.parse(answer.text, question.label)
-            return Outcome(said == question.label, said or "unparsed")
-        if isinstance(self.task, Chair):
-            false = sorted({mention.object for mention in self.task.mentions(question, answer) if mention.hallucinated})
-            return Outcome(not false, f"hallucinates {', '.join(false) or 'nothing'}")
-        return Outcome(None, answer.text.strip())
-
     def _disagreements(self) -> list[dict[str, Any]]:
         found = []
         for split, asked in self.task.splits.items():
             for question, *answers in zip(asked, *(side[split] for side in self._aligned.answers), strict=True):
-                a, b = (self._outcome(question, answer) for answer in answers)
+                a, b = (self.task.outcome(question, answer) for answer in answers)
                 if a.gist != b.gist:
                     found.append(
                         {"split": split, "id": question.id, "image": question.image, "question": question.text}
@@ -124,12 +88,12 @@ class Comparison:
         """Another tool's file shows its prompt only where that holds more than the question."""
         if run := self.sides[number].run:
             return run["settings"]["prompt"]
-        for sample in self._aligned.samples[number][:1]:
-            if self.task_name == "chair":
-                return sample.question.text
-            for question in self.task.questions:
-                if question.text and question.text in sample.question.text and question.text != sample.question.text:
-                    return sample.question.text.replace(question.text, "{question}")
+        prompt = self._aligned.samples[number].question.text
+        if not any(question.text for question in self.task.questions):
+            return prompt
+        for question in self.task.questions:
+            if question.text and question.text in prompt and question.text != prompt:
+                return prompt.replace(question.text, "{question}")
         return None
 
     def _other_settings(self) -> list[str]:
@@ -150,26 +114,34 @@ class Comparison:
     def _unrecorded_settings(self) -> list[str]:
         unknown = " or ".join(letter for letter, side in zip("AB", self.sides, strict=True) if not side.run)
         found = [f"No run.json goes with {unknown}, so decoding and prompts may differ unseen."]
-        models = [rows[0].record.fields.get("model_id") for rows in self._aligned.samples if rows]
-        if models and all(models) and models[0] != models[1]:
+        models = [sample.record.fields.get("model_id") for sample in self._aligned.samples]
+        if all(models) and models[0] != models[1]:
             found.append(f"The model names differ: {quoted(models[0])} in A, {quoted(models[1])} in B.")
         return found
+
+    def _scoring(self) -> dict[str, str]:
+        return {name: value for name, value in self.task.scoring().items() if isinstance(value, str)}
 
     def as_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"task": self.task_name, "files": [str(side.path) for side in self.sides]}
         found |= {name: scores.intervals() for name, scores in self.scores.items()}
         found |= {"by_label": self.changes_by_label()} if self.scores else {}
+        found |= {"answers": len(self.task.questions), "texts_differ": self.other_texts}
+        found |= {"labels_differ": len(self.disagreements), "scoring": self._scoring()} if self.scores else {}
         return found | {"caveats": self.caveats, "disagreements": self.disagreements}
 
     def tables(self, shown: int) -> list[Table]:
         notes = [*(f"{letter} is {side.path}" for letter, side in zip("AB", self.sides, strict=True)), *self.caveats]
         if not self.scores:
-            return [
-                self._disagreements_table(shown, [*notes, "These answers have no score; `damro judge` rates them."])
-            ]
+            hint = "These answers have no score. `damro judge` rates them, and --task scores them as a benchmark's."
+            return [self._disagreements_table(shown, [*notes, hint])]
         rows = [[label, *map(str, counts.values())] for label, counts in self.changes_by_label().items()]
         changed = Table("Answers that B fixes and breaks", ["label", "answers", "fixed", "broken"], rows)
-        return [self._scores_table([INTERVALS, *notes]), changed, self._disagreements_table(shown, [])]
+        return [
+            self._scores_table([self.task.legend(), INTERVALS, *notes]),
+            changed,
+            self._disagreements_table(shown, []),
+        ]
 
     def _scores_table(self, notes: list[str]) -> Table:
         """The headline for each split, and every metric for the whole."""
@@ -187,7 +159,9 @@ class Comparison:
             key for key in ("split", "id", "image", "question", "label", "a", "b") if any(row[key] for row in listed)
         ]
         rows = [[_clipped(str(row[key])) for key in keys] for row in listed]
-        title = f"They disagree on {len(self.disagreements)} of {len(self.task.questions)} answers"
+        total = len(self.task.questions)
+        title = f"They disagree on {len(self.disagreements)} of {total} {self.task.gist_name}"
+        title += f", and {self.other_texts} of {total} texts differ" if self.scores else ""
         more = ["--show N lists more, and --json all."] if len(listed) < len(self.disagreements) else []
         return Table(
             title, [key.upper() if len(key) == 1 else key for key in keys], rows, more + notes, labels=len(keys)

@@ -115,7 +115,7 @@ def table_notes(task: Task, answers: Answers) -> list[str]:
     return [task.legend(), INTERVALS, *task.caveats(answers)]
 
 
-def scores_table(scores: Scores, answers: Answers) -> Table:
+def scores_table(scores: Scores, notes: list[str]) -> Table:
     task = scores.task
     rows = [[split, *(scores.cell(split, column) for column in task.columns)] for split in shown_splits(task)]
-    return Table(task.title, ["split", *(c.heading for c in task.columns)], rows, table_notes(task, answers))
+    return Table(task.title, ["split", *(c.heading for c in task.columns)], rows, notes)

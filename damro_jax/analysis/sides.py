@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from damro_jax.errors import DamroError
-from damro_jax.evaluation.folder import RECORD, read_run
+from damro_jax.evaluation.folder import IMAGES, JOURNAL, RECORD, read_run
 from damro_jax.files import PathName, as_path
-from damro_jax.tasks.mme import ANSWERS_FILE
+from damro_jax.tasks.catalog import reader_named
+from damro_jax.tasks.replies import AnswerSet
 
 
 class Side(NamedTuple):
@@ -17,16 +18,19 @@ class Side(NamedTuple):
     """The run.json that goes with it."""
     method: str = ""
 
+    def answer_set(self) -> AnswerSet:
+        if not self.run:
+            return AnswerSet(self.path)
+        files = _answer_files(self.path, self.run) if self.path.is_dir() else [self.path]
+        return AnswerSet(self.path, None, _task_of(self.run), files, self.run.get("scoring", {}))
+
     @property
-    def files(self) -> list[Path]:
-        if not self.path.is_dir():
-            return [self.path]
-        if self.run:
-            return _answer_files(self.path, self.run)
-        files = sorted(path for path in self.path.glob("[!.]*") if path.suffix.lower() in (".jsonl", ".json", ".txt"))
-        if not files:
-            raise DamroError(f"{self.path}: is not a run, and holds no answers files")
-        return files
+    def inputs(self) -> list[Path]:
+        """The files that no output may replace."""
+        if not self.run:
+            return self.answer_set().files
+        folder = self.run_folder
+        return [*(folder / name for name in (RECORD, IMAGES, JOURNAL)), *folder.glob("answers/*/*")]
 
     @property
     def run_folder(self) -> Path:
@@ -35,6 +39,16 @@ class Side(NamedTuple):
     @property
     def decoding(self) -> dict[str, Any]:
         return self.run["settings"]["methods"][self.method] if self.run else {}
+
+
+def answer_sets(sides: Sequence[Side], answer_key: str | None) -> list[AnswerSet]:
+    """The key is for the other tools' files that have it. If none has, each will say so."""
+    sets = [side.answer_set() for side in sides]
+    if answer_key:
+        foreign = [answers for answers in sets if not answers.run_task]
+        for answers in [answers for answers in foreign if answers.has_key(answer_key)] or foreign or sets:
+            answers.answer_key = answer_key
+    return sets
 
 
 def pair_sides(first: PathName, second: PathName | None, methods: Sequence[str] | None) -> list[tuple[Side, Side]]:
@@ -84,10 +98,14 @@ def _finished_run(folder: Path) -> dict[str, Any]:
     return run
 
 
+def _task_of(run: dict[str, Any]) -> str:
+    """A study's answers are CHAIR's captions."""
+    return "chair" if run["settings"]["task"] == "study" else run["settings"]["task"]
+
+
 def _answer_files(folder: Path, run: dict[str, Any]) -> list[Path]:
-    if run["settings"]["task"] == "mme":
-        return [folder / ANSWERS_FILE]
-    return [folder / f"{split}.jsonl" for split in run["data"]["questions"]]
+    names = reader_named(_task_of(run)).run_files(list(run["data"]["questions"]))
+    return [folder / name for name in names]
 
 
 def _pick(sides: list[Side], method: str, path: Path) -> Side:

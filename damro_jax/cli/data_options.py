@@ -5,7 +5,7 @@ from typing import Any
 
 QUESTIONS_HELP = {
     "pope": "question files, as JSON lines or an array (default: fetch the paper's three)",
-    "chair": "lists of `image` and `image_id` (default: the paper's 500, or all of an --images that is not val2014)",
+    "chair": "lists of `image` or `image_id` (default: the paper's 500, or all of an --images that is not val2014)",
     "qa90": "rows of `id`, `image` and `instruction` (default: fetch the paper's 90)",
     "custom": "JSON lines of `image` and `prompt`",
 }
@@ -18,20 +18,18 @@ def add_images_option(parser: Any) -> None:
 
 
 def add_parser_option(parser: Any) -> None:
-    parser.add_argument(
-        "--parser", type=str.lower, default="default", metavar="NAME", help="POPE: default, pope or damro (the paper's)"
-    )
+    parser.add_argument("--parser", type=str.lower, metavar="NAME", help="POPE: default, pope or damro (the paper's)")
 
 
 def add_answer_key_option(parser: Any) -> None:
-    parser.add_argument("--answer-key", metavar="KEY", help="default: output, text, answer or caption")
+    parser.add_argument("--answer-key", metavar="KEY", help="the key that holds the reply, where that is not clear")
 
 
 def add_sides_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="A", help="a run's folder, a folder of answers, or an answers file from any tool")
     add("b", metavar="B", nargs="?", help="the same; leave it out to compare the methods within run A")
-    add("--method", nargs="+", metavar="NAME", help="which of a run's methods: one for both sides, or one for each")
+    add("--method", nargs="+", action="extend", metavar="NAME", help="of a run: one for both sides, or one for each")
     add_answer_key_option(parser)
 
 
@@ -40,9 +38,7 @@ def add_truth_options(parser: Any) -> None:
     add("--annotations", metavar="DIR", help="CHAIR: COCO's 2014 or 2017 annotations (default: fetch val2014's)")
     add("--objects", metavar="FILE", help="CHAIR: instead, a JSON object of image ids and their true objects")
     add("--synonyms", metavar="FILE", help="CHAIR: the synonym table (default: fetch it)")
-    add(
-        "--lemmatizer", type=str.lower, default="plurals", metavar="NAME", help="CHAIR: plurals, or the paper's wordnet"
-    )
+    add("--lemmatizer", type=str.lower, metavar="NAME", help="CHAIR: plurals (default), or the paper's wordnet")
 
 
 def add_data_options(parser: ArgumentParser, task: str) -> None:
@@ -50,7 +46,7 @@ def add_data_options(parser: ArgumentParser, task: str) -> None:
     add = group.add_argument
     if task == "mme":
         add("--data", metavar="PATH", help="MME's folder, or its parquet files (default: fetch lmms-lab/MME)")
-        add("--tasks", nargs="+", metavar="NAME", help="names, or `all` (default: existence count position color)")
+        add("--tasks", nargs="+", action="extend", metavar="NAME", help="or `all` (default: the four on hallucination)")
         return
     add("--questions", nargs="+", action="extend", metavar="FILE", help=QUESTIONS_HELP[task])
     add_images_option(group)

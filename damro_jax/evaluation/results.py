@@ -171,6 +171,8 @@ class Evaluation:
         task, first = self.task, next(iter(self.measured))
         columns = [(first, column) for column in task.columns]
         notes = table_notes(task, next(iter(self.answers.values())))
+        if not self.run.expected_only:
+            notes += [f"{name}: {text}" for name, answers in self.answers.items() for text in task.warnings(answers)]
         if EXPECTED in self.measured:
             if first == SAMPLED:
                 columns += [(EXPECTED, column) for column in (*headline_columns(task), OTHER_TOKENS)]

@@ -37,7 +37,7 @@ class Work:
         image_numbers = {path: number for number, path in enumerate(names)}
         self._images = np.array([image_numbers[path] for path, _, _ in numbers])
         self._names = names
-        rows = [(question.id, question.image, question.label) for question in questions]
+        rows = [(task.recorded_id(question), question.image, question.label) for question in questions]
         self.digest = digest([list(self._places.items()), rows, [key[1:] for key in numbers]])
         """Changes with the questions, their order and their prompts, but not with where the files lie."""
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from damro_jax.errors import DamroError
 from damro_jax.files import digest, file_digest, read_json, write_json
 from damro_jax.images import read_image
+from damro_jax.judging.instructions import read_marks
 from damro_jax.paths import cache_dir
 from damro_jax.tasks.records import quoted
 
@@ -27,6 +28,11 @@ class Ruling(NamedTuple):
     refused: bool = False
     rejected: bool = False
     """The endpoint would not take this request. That costs nothing, so it is not cached."""
+
+    @property
+    def is_blank(self) -> bool:
+        """An endpoint under load may send nothing, and do better when asked again."""
+        return not (self.text.strip() or self.refused)
 
 
 class Endpoint:
@@ -46,8 +52,9 @@ class Endpoint:
         )
 
     def cached(self, place: Path) -> Ruling | None:
-        with contextlib.suppress(DamroError, TypeError):
-            return Ruling(**read_json(place))
+        with contextlib.suppress(DamroError, TypeError, AttributeError):
+            ruling = Ruling(**read_json(place))
+            return None if ruling.is_blank else ruling
         return None
 
     @cached_property
@@ -78,6 +85,8 @@ class Endpoint:
             ruling = Ruling(
                 str(choice.message.content or refusal or ""), bool(refusal) or choice.finish_reason == "content_filter"
             )
+            if ruling.is_blank or (choice.finish_reason == "length" and not read_marks(ruling.text)):
+                return ruling
         except openai.BadRequestError as error:
             if error.code not in ("content_filter", "content_policy_violation"):
                 return Ruling(self._without_key(error.message), rejected=True)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from damro_jax.analysis.alignment import Alignment
 from damro_jax.analysis.scoring import INTERVALS, score
-from damro_jax.analysis.sides import Side
+from damro_jax.analysis.sides import Side, answer_sets
 from damro_jax.analysis.tables import Table
 from damro_jax.errors import DamroError
 from damro_jax.files import PathName, as_path
@@ -20,7 +19,9 @@ from damro_jax.judging.endpoint import Endpoint, Ruling
 from damro_jax.judging.instructions import CRITERIA, REFUSAL, fill, read_marks
 from damro_jax.progress import progress
 from damro_jax.tasks import published
+from damro_jax.tasks.answered import Answered, line_up
 from damro_jax.tasks.base import Column, Metrics, Question, Task, ratio
+from damro_jax.tasks.prompts import CustomReader
 from damro_jax.tasks.questions import ImageFinder
 from damro_jax.tasks.records import Problems, quoted
 
@@ -49,10 +50,11 @@ def read_cases(
     sides: tuple[Side, Side], images: PathName | None, answer_key: str | None
 ) -> tuple[list[Case], list[str]]:
     """The pairs of answers, and notes on them. Both sides must answer the same questions."""
-    aligned, problems = Alignment(sides, answer_key), Problems()
-    questions = aligned.as_open_questions().questions
-    if aligned.caveats:
-        raise DamroError(f"{sides[0].path} and {sides[1].path} must answer the same questions. {aligned.caveats[0]}")
+    sets, problems = answer_sets(sides, answer_key), Problems()
+    aligned = line_up(CustomReader({}), sets)
+    questions = aligned.task.questions
+    if aligned.gaps:
+        raise DamroError(f"{sides[0].path} and {sides[1].path} must answer the same questions. {aligned.gaps[0]}")
     for question in questions:
         # The picture is uploaded, so a file from elsewhere must not be able to name any picture on the disk.
         name = PureWindowsPath(question.image)
@@ -60,22 +62,22 @@ def read_cases(
             problems.add(f"{question.where}: 'image' must name a file inside --images, not {quoted(question.image)}")
     problems.check()
     finder = ImageFinder(problems)
-    questions = finder.locate(questions, as_path(images) if images else None, sides[0].files[0].parent)
+    questions = finder.locate(questions, as_path(images) if images else None, sets[0].files[0].parent)
     problems.check()
     finder.fetch()
     problems.each(image_size, {question.path for question in questions})
     problems.check()
     texts = ([answer.text for split in side.values() for answer in split] for side in aligned.answers)
-    return list(map(Case, questions, *texts)), _notes(aligned, len(questions))
+    return list(map(Case, questions, *texts)), _notes(sides, aligned)
 
 
-def _notes(aligned: Alignment, count: int) -> list[str]:
-    notes, rows = [], [samples[0].record for samples in aligned.samples]
-    for letter, side, row in zip("AB", aligned.sides, rows, strict=True):
+def _notes(sides: Sequence[Side], aligned: Answered) -> list[str]:
+    notes, rows = [], [sample.record for sample in aligned.samples]
+    for letter, side, row in zip("AB", sides, rows, strict=True):
         references = row.key("instruction") and row.key("type") and not row.key("model_id", "prompt")
         notes.append(f"{letter} is {side.path}" + (", which looks like QA90's reference answers" if references else ""))
     for family, (original, damro) in published.JUDGED.items():
-        if count == QA90_SIZE and all(
+        if len(aligned.task.questions) == QA90_SIZE and all(
             published.is_paper_model(str(row.fields.get("model_id")), family) for row in rows
         ):
             notes.append(

@@ -39,6 +39,13 @@ class Column(NamedTuple):
     decimals: int = 2
 
 
+class Outcome(NamedTuple):
+    right: bool | None
+    """None where nothing says what is right."""
+    gist: str
+    """Two answers disagree where this differs."""
+
+
 Splits = dict[str, list[Question]]
 Answers = dict[str, list[Answer]]
 """By split, in the questions' order."""
@@ -70,6 +77,8 @@ class Task:
     tallies: ClassVar[tuple[str, ...]] = ()
     """Metrics that count questions. They add up over splits, and stay out of scores.json."""
     overall_name: ClassVar[str] = "mean"
+    gist_name: ClassVar[str] = "texts"
+    """What `outcome` reads off the answers."""
 
     splits: Splits
     files: dict[str, str] = field(default_factory=dict)
@@ -97,9 +106,20 @@ class Task:
             "stop_reason": answer.stop_reason,
             "tokens": answer.tokens,
         }
-        for key, value in (question.extra or {}).items():
-            row.setdefault(key, value)
+        extra = question.extra or {}
+        ours, taken = set(row), {*row, *(key.strip().lower() for key in extra)}
+        for key, value in extra.items():
+            # Keys are read in any letter case, so `Output` would collide too.
+            if key.strip().lower() in ours:
+                while key.strip().lower() in taken:
+                    key = f"question_{key}"
+                taken.add(key.lower())
+            row[key] = value
         return row
+
+    def recorded_id(self, question: Question) -> Any:
+        """What stands for the question's id in the digest that ties a run's folder to its questions."""
+        return question.id
 
     def answer_files(self, answers: Answers, model_id: str) -> dict[str, str]:
         """The text of each answers file, by name."""
@@ -127,6 +147,17 @@ class Task:
             for name in splits[0]
         }
 
+    def outcome(self, question: Question, answer: Answer) -> Outcome:
+        return Outcome(None, answer.text.strip())
+
+    def findings(self, question: Question, answer: Answer) -> dict[str, Any]:
+        """What the scorer found in one answer."""
+        return {}
+
+    def summary(self, values: dict[str, dict[str, float]], *, by_split: bool) -> dict[str, Any]:
+        """What `damro score --json` prints, from the metrics of each split and of the whole."""
+        return values if by_split else values[self.overall_name]
+
     def scoring(self) -> dict[str, Any]:
         """The settings that affect scores but not answers."""
         return {}
@@ -138,6 +169,22 @@ class Task:
     def caveats(self, answers: Answers) -> list[str]:
         """What is unusual about these answers."""
         return []
+
+    def warnings(self, answers: Answers) -> list[str]:
+        """Signs that these answers tell nothing about the pictures."""
+        splits_by_gist: dict[str, list[str]] = {}
+        for split, given in answers.items():
+            if len(given) > 1 and (gist := self._only_answer(split, given)) is not None:
+                splits_by_gist.setdefault(gist, []).append(split)
+        warnings = []
+        for gist, splits in splits_by_gist.items():
+            where = "" if len(splits) == len(answers) else f" in {', '.join(splits)}"
+            warnings.append(f"Every answer{where} is the same: {gist[:60]!r}.")
+        return warnings
+
+    def _only_answer(self, split: str, answers: Sequence[Answer]) -> str | None:
+        texts = {answer.text.strip() for answer in answers}
+        return texts.pop() if len(texts) == 1 else None
 
     def fingerprint(self, split: str) -> str:
         """Equal for the same set of questions, however its file was saved or ordered."""
@@ -151,6 +198,24 @@ class Task:
 @dataclass
 class YesNoTask(Task):
     """A verdict is a probability of yes and of no, so that given and expected answers are scored by the same code."""
+
+    gist_name = "labels"
+
+    def outcome(self, question: Question, answer: Answer) -> Outcome:
+        said = self.parse(answer.text, question.label)
+        return Outcome(said == question.label, said or "unparsed")
+
+    def warnings(self, answers: Answers) -> list[str]:
+        pairs = [pair for split, asked in self.splits.items() for pair in zip(asked, answers[split], strict=True)]
+        copied = len(pairs) > 1 and all(answer.text.strip().lower() == question.label for question, answer in pairs)
+        suspicion = ["Every answer is exactly its label; check that these are the model's replies."] if copied else []
+        return super().warnings(answers) + suspicion
+
+    def _only_answer(self, split: str, answers: Sequence[Answer]) -> str | None:
+        for word, said in zip(("yes", "no"), self.verdicts(split, answers).T, strict=True):
+            if said.all():
+                return word
+        return super()._only_answer(split, answers)
 
     def verdicts(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
         """[questions, 2]: whether each answer says yes, and no."""

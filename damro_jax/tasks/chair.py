@@ -1,5 +1,7 @@
 """CHAIR: how often captions name objects that are not in the image (Rohrbach et al., 2018)."""
 
+import re
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,15 +12,19 @@ import numpy as np
 from damro_jax.errors import DamroError
 from damro_jax.files import PathName, as_path, digest
 from damro_jax.tasks import downloads
-from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Question, Splits, Task, percent, ratio
+from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Outcome, Question, Splits, Task, percent, ratio
 from damro_jax.tasks.coco import ImageId, image_id, true_objects
 from damro_jax.tasks.mentions import Lexicon, Mention
-from damro_jax.tasks.questions import Files, image_files, question_files, read_splits, report_repeats
+from damro_jax.tasks.pictures import image_files
+from damro_jax.tasks.questions import Files, question_files, read_splits, report_repeats
 from damro_jax.tasks.records import Problems, Record
-from damro_jax.tasks.replies import Reply, read_replies
 
 PROMPTS = {"short": "Generate a short caption of this image.", "detailed": "Please describe this image in detail."}
-ID_KEYS = ("image_id", "image", "file_name")
+LOOP_REPEATS = 3
+LONG_PHRASE = 10
+"""In words. A phrase this long loops wherever it recurs; a shorter one only if nothing comes between."""
+SHORT_LOOP = re.compile(rf"(?<!\S)((?:\S+ ){{1,{LONG_PHRASE - 1}}})\1{{{LOOP_REPEATS - 1}}}")
+LAST_NUMBER = re.compile(r"(?:.*[_/\\])?0*([0-9]{1,18})(?:\.0|\.[A-Za-z]+)?")
 
 
 @dataclass
@@ -32,8 +38,10 @@ class Chair(Task):
         Column("recall", "recall", 1),
         Column("mean_length", "words", 1),
         Column("cut_off", "cut off", 1),
+        Column("looping", "looping", 1),
     )
     headline = ("chair_s", "chair_i", "recall")
+    gist_name = "sets of hallucinated objects"
 
     instruction: str = PROMPTS["short"]
     lexicon: Lexicon | None = None
@@ -43,17 +51,6 @@ class Chair(Task):
     @property
     def scored(self) -> bool:
         return self.lexicon is not None
-
-    def score_against(
-        self,
-        annotations: PathName | None = None,
-        objects: PathName | None = None,
-        synonyms: PathName | None = None,
-        lemmatizer: str = "plurals",
-    ) -> None:
-        self.lexicon = Lexicon(synonyms, lemmatizer)
-        images = [question.id for question in self.questions]
-        self.truth = true_objects(images, self.lexicon, annotations=annotations, objects=objects)
 
     def prompt(self, question: Question, family: str) -> str:
         return self.instruction
@@ -74,6 +71,15 @@ class Chair(Task):
         row |= {"prompt": self.instruction, "stop_reason": answer.stop_reason, "tokens": answer.tokens}
         return row | self.findings(question, answer) if self.scored else row
 
+    def recorded_id(self, question: Question) -> Any:
+        """Run folders of format 1 have any name's last number here. The digest covers the whole name as well."""
+        number = LAST_NUMBER.fullmatch(str(question.id))
+        return int(number[1]) if number else question.id
+
+    def outcome(self, question: Question, answer: Answer) -> Outcome:
+        false = sorted({mention.object for mention in self.mentions(question, answer) if mention.hallucinated})
+        return Outcome(not false, f"hallucinates {', '.join(false) or 'nothing'}")
+
     def image_key(self, split: str, question: Question) -> Hashable:
         return question.id
 
@@ -83,28 +89,34 @@ class Chair(Task):
             false = sum(mention.hallucinated for mention in mentions)
             named = len({mention.object for mention in mentions if not mention.hallucinated})
             present, words = len(self.truth[question.id]), len(answer.text.split())
-            return 1, false > 0, len(mentions), false, present, named, words, _is_cut_off(answer)
+            return 1, false > 0, len(mentions), false, present, named, words, _is_cut_off(answer), loops(answer.text)
 
         return np.array([mark(*pair) for pair in zip(self.splits[split], answers, strict=True)], float)
 
     def metrics(self, sums: np.ndarray) -> Metrics:
-        captions, false_captions, mentions, false_mentions, present, named, words, cut = np.moveaxis(sums, -1, 0)
+        counts = np.moveaxis(sums, -1, 0)
+        captions, false_captions, mentions, false_mentions, present, named, words, cut, looping = counts
         return {
             "chair_s": percent(false_captions, captions),
             "chair_i": percent(false_mentions, mentions),
             "recall": percent(named, present),
             "mean_length": ratio(words, captions),
             "cut_off": percent(cut, captions),
+            "looping": percent(looping, captions),
         }
 
     def scoring(self) -> dict[str, Any]:
         if not self.lexicon:
             return {}
-        truth = digest({str(image): sorted(objects) for image, objects in self.truth.items()})
-        return {"lemmatizer": self.lexicon.lemmatizer, "synonyms": digest(self.lexicon.objects), "true_objects": truth}
+        return {
+            "lemmatizer": self.lexicon.lemmatizer,
+            "synonyms": digest(self.lexicon.objects),
+            "true_objects": digest({str(image): sorted(objects) for image, objects in self.truth.items()}),
+            "synonym_table": self.lexicon.table,
+        }
 
     def legend(self) -> str:
-        return f"{len(self.truth)} images; in percent, except words. Short captions lower CHAIR, so mind the recall."
+        return f"{len(self.truth)} images; in percent, except words. Short or looping captions lower CHAIR."
 
     def caveats(self, answers: Answers) -> list[str]:
         caveats = []
@@ -124,13 +136,21 @@ def _is_cut_off(answer: Answer) -> bool:
     return answer.stop_reason.lower() in ("length", "context")
 
 
+def loops(caption: str) -> bool:
+    """Whether the caption repeats itself, which adds true mentions and so lowers CHAIR_i."""
+    words = re.findall(r"\w+", caption.lower())
+    phrases = Counter(zip(*(words[start:] for start in range(LONG_PHRASE)), strict=False))
+    return max(phrases.values(), default=0) >= LOOP_REPEATS or bool(SHORT_LOOP.search(" ".join(words) + " "))
+
+
 def by_image(question: Question) -> Hashable:
     return question.id
 
 
 def _listed_image(record: Record) -> Question:
-    image = record.text("image", "file_name")
-    return Question(record.where, image_id(record.id("image_id") or image), image, "")
+    identity = record.id("image_id")
+    image = record.text("image", "file_name") if identity is None or record.key("image", "file_name") else ""
+    return Question(record.where, image_id(image if identity is None else identity), image, "")
 
 
 def read_image_lists(files: Files | None, images: PathName | None = None, *, locate: bool = True) -> Chair:
@@ -172,19 +192,7 @@ def load_chair(
         task = read_image_lists(questions, images)
     task.instruction = PROMPTS.get(prompt.lower(), prompt)
     if scored:
-        task.score_against(annotations, objects, synonyms, lemmatizer)
+        task.lexicon = Lexicon(synonyms, lemmatizer)
+        listed = [question.id for question in task.questions]
+        task.truth = true_objects(listed, task.lexicon, annotations=annotations, objects=objects)
     return task
-
-
-def read_captions(path: Path, answer_key: str | None = None) -> list[Reply]:
-    """Any tool's captions, with `image_id` as each question's id."""
-
-    def identified(reply: Reply) -> Reply:
-        if reply.question.id is None:
-            raise DamroError(f"{reply.question.where}: no 'image_id' or 'image'")
-        return reply._replace(question=reply.question._replace(id=image_id(reply.question.id)))
-
-    problems = Problems()
-    replies = problems.each(identified, read_replies(path, answer_key, ID_KEYS))
-    problems.check()
-    return replies

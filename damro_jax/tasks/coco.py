@@ -14,17 +14,28 @@ from damro_jax.tasks.mentions import Lexicon
 from damro_jax.tasks.records import Problems, quoted
 
 CACHE_FORMAT = 1
-IMAGE_ID = re.compile(r"(?:.*[_/\\])?0*([0-9]{1,18})(?:\.0|\.[A-Za-z]+)?")
+COCO_NAME = re.compile(
+    r"(?:.*[/\\])?(?:(?:coco_)?(?:train|val|test)[0-9]{4}_|(?=[0-9]{12}\b))([0-9]{1,18})(?:\.[a-z]+)?", re.IGNORECASE
+)
+# Cameras and other data sets pad their numbers or put a word before them, and mean other pictures.
+PLAIN_NUMBER = re.compile(r"([0-9]{1,18})(?:\.0)?|(0|[1-9][0-9]{0,17})\.[A-Za-z]+")
 USED_KEYS = ("images", "annotations", "categories", "id", "image_id", "category_id", "name", "caption")
 
 ImageId = int | str
 
 
+def coco_number(name: str) -> int | None:
+    """139 for "000000000139.jpg" and "COCO_val2014_000000000139.jpg", in any folder."""
+    found = COCO_NAME.fullmatch(name)
+    return int(found[1]) if found else None
+
+
 def image_id(value: Any) -> ImageId:
-    """139 for 139, "139", "000000000139.jpg" and "COCO_val2014_000000000139.jpg". Other names stand for themselves."""
+    """139 for 139, "139", "139.jpg" and COCO's names. Others, such as "IMG_0139.JPG", stand for themselves."""
     text = str(value).strip()
-    number = IMAGE_ID.fullmatch(text)
-    return int(number[1]) if number else text
+    if number := PLAIN_NUMBER.fullmatch(text):
+        return int(number[1] or number[2])
+    return text if (found := coco_number(text)) is None else found
 
 
 def true_objects(
@@ -38,7 +49,7 @@ def true_objects(
         raise DamroError("give --annotations or --objects, not both")
     wanted = dict.fromkeys(map(image_id, images))
     source = as_path(objects or annotations or downloads.fetch_annotations())
-    known = _read_objects(source) if objects else _read_annotations(source, wanted.keys())
+    known = _read_objects(source, wanted.keys()) if objects else _read_annotations(source, wanted.keys())
     problems = Problems()
     if unknown := [image for image in wanted if image not in known]:
         problems.add(f"{source}: has nothing on {len(unknown)} of {len(wanted)} images: ids {quoted(unknown, 120)}")
@@ -59,7 +70,7 @@ def true_objects(
 Known = dict[ImageId, tuple[list[str], list[str]]]
 
 
-def _read_objects(path: Path) -> Known:
+def _read_objects(path: Path, wanted: Iterable[ImageId]) -> Known:
     listed = read_json(path)
     if not isinstance(listed, dict):
         raise DamroError(f'{path}: expected one JSON object, as in {{"139": ["chair", "tv"]}}')
@@ -70,6 +81,10 @@ def _read_objects(path: Path) -> Known:
         if image_id(image) in known:
             raise DamroError(f"{path}: image {quoted(image)} is listed twice")
         known[image_id(image)] = [" ".join(name.lower().split()) for name in names], []
+    for name in wanted:
+        # The file may leave out a picture's ending.
+        if isinstance(name, str) and name not in known and (stem := name.rpartition(".")[0]) in listed:
+            known[name] = known[image_id(stem)]
     return known
 
 

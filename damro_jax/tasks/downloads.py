@@ -68,6 +68,7 @@ COCO_ANNOTATIONS = Source(
     "--annotations or --objects",
 )
 MME_DATASET = "lmms-lab/MME"
+MME_REVISION = "d6c9023f017b564f7b3ccccf5348166bce8fdbcd"
 
 
 def data_dir() -> Path:
@@ -164,9 +165,10 @@ def fetch_mme() -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(MME_DATASET, repo_type="dataset", allow_patterns="*.parquet"))
+        folder = snapshot_download(MME_DATASET, repo_type="dataset", revision=MME_REVISION, allow_patterns="*.parquet")
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
         raise DamroError(
             f"cannot download the data set {MME_DATASET} ({type(error).__name__}); "
             "try again, or give your own copy with --data"
         ) from None
+    return Path(folder)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Collection
 from functools import cache
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 from damro_jax.errors import DamroError
@@ -55,19 +54,25 @@ class Mention(NamedTuple):
 class Lexicon:
     """The synonym table, and a way to make words singular."""
 
-    def __init__(self, synonyms: PathName | None = None, lemmatizer: str = "plurals") -> None:
+    def __init__(self, synonyms: PathName | list[str] | None = None, lemmatizer: str = "plurals") -> None:
+        """`synonyms` is the table's file or its lines. By default it is fetched."""
         if lemmatizer not in LEMMATIZERS:
             raise DamroError(f"unknown lemmatizer {lemmatizer!r}; choose from {', '.join(LEMMATIZERS)}")
         self.lemmatizer = lemmatizer
-        self.objects = _read_synonyms(as_path(synonyms) if synonyms else downloads.fetch(downloads.CHAIR_SYNONYMS))
-        two_word_names = {tuple(name.split()): name for name in self.objects if name.count(" ") == 1}
-        if lemmatizer == "wordnet":
-            self.objects = {name: found for name, found in self.objects.items() if name not in UNSEEN_BY_THE_PAPER}
+        self.table = synonyms if isinstance(synonyms, list) else _read_table(synonyms)
+        self._all_objects = _objects_by_name(self.table)
+        self.objects = self.known_to(lemmatizer)
+        two_word_names = {tuple(name.split()): name for name in self._all_objects if name.count(" ") == 1}
         self._pairs = two_word_names | SPECIAL_PAIRS
         self._first_words = {*self.objects, *(pair[0] for pair in self._pairs)}
         words = {word for name in (*self.objects, *map(" ".join, self._pairs)) for word in name.split()}
         self._singulars = {plural: word for word in sorted(words) for plural in _plurals(word)}
         self._words = _wordnet_reader() if lemmatizer == "wordnet" else self._look_up_plurals
+
+    def known_to(self, lemmatizer: str) -> dict[str, str]:
+        """The object of each name that is found under that lemmatizer."""
+        unseen = UNSEEN_BY_THE_PAPER if lemmatizer == "wordnet" else ()
+        return {name: found for name, found in self._all_objects.items() if name not in unseen}
 
     def mentions(self, caption: str, true_objects: Collection[str] = ()) -> list[Mention]:
         """Every mention in order, repeats included. One is hallucinated unless its object is among the true ones."""
@@ -92,14 +97,21 @@ class Lexicon:
         return list(map(self._singulars.get, words, words)), lambda n: (ends[2 * n], ends[2 * n + 1])
 
 
-def _read_synonyms(path: Path) -> dict[str, str]:
-    """Each name's object: the first name on its line."""
-    objects: dict[str, str] = {}
-    for line in read_text(path).lower().splitlines():
-        if names := [" ".join(name.split()) for name in line.split(",") if name.strip()]:
-            objects |= dict.fromkeys(names, names[0])
+def _read_table(name: PathName | None) -> list[str]:
+    path = as_path(name) if name else downloads.fetch(downloads.CHAIR_SYNONYMS)
+    lines = [line.strip() for line in read_text(path).lower().splitlines() if line.strip()]
+    objects = _objects_by_name(lines)
     if len(objects) == len(set(objects.values())):
         raise DamroError(f"{path}: expected a line per object, with its names between commas")
+    return lines
+
+
+def _objects_by_name(lines: list[str]) -> dict[str, str]:
+    """Each name's object: the first name on its line."""
+    objects: dict[str, str] = {}
+    for line in lines:
+        if names := [" ".join(name.split()) for name in line.split(",") if name.strip()]:
+            objects |= dict.fromkeys(names, names[0])
     return objects
 
 

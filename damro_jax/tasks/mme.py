@@ -1,7 +1,7 @@
 """MME: two yes-or-no questions an image, scored per task out of 200 (Fu et al., 2023)."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +12,6 @@ from damro_jax.errors import DamroError
 from damro_jax.files import digest, read_text
 from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Question, Splits, YesNoTask, percent
 from damro_jax.tasks.records import Problems, Record, numbered_lines, quoted
-from damro_jax.tasks.replies import Reply, read_replies
 
 # The number of images in each official task.
 TASK_SIZES = {
@@ -92,6 +91,9 @@ class Mme(YesNoTask):
             files[f"{task}.txt"] = "".join(result_line(asked[n], answers[task][n]) for n in self._pairs(task).ravel())
         return files
 
+    def summary(self, values: dict[str, dict[str, float]], *, by_split: bool) -> dict[str, Any]:
+        return {split: metrics["score"] for split, metrics in values.items()}
+
     def legend(self) -> str:
         return "A task scores up to 200. The total adds the scores above it, and averages the percentages."
 
@@ -156,46 +158,7 @@ def tab_separated(path: Path, fields: Sequence[str], problems: Problems) -> list
     return lines
 
 
-def read_results(path: Path, answer_key: str | None = None) -> tuple[Mme, Answers]:
-    """From an answers file, an official result file, or a folder of those. Each holds its own questions."""
-    problems = Problems()
-    if path.is_dir():
-        results = [file for file in sorted(path.iterdir()) if _is_result_file(file)]
-        if not results and not (path / ANSWERS_FILE).is_file():
-            raise DamroError(f"{path}: holds no {ANSWERS_FILE} or <task>.txt; in a run, those are in answers/<method>")
-        files = results or [path / ANSWERS_FILE]
-    else:
-        files = [path]
-    pairs: list[tuple[Question, Answer]] = []
-    for file in files:
-        if file.suffix.lower() == ".txt":
-            pairs += _read_result_file(file, problems)
-        else:
-            pairs += problems.each(_from_reply, read_replies(file, answer_key))
-    splits = by_task([question for question, _ in pairs], problems)
-    return Mme(splits), {task: [answer for asked, answer in pairs if category(asked) == task] for task in splits}
-
-
-def _is_result_file(path: Path) -> bool:
-    return path.suffix.lower() == ".txt" and path.stem.lower() in TASKS_BY_LOWER_CASE
-
-
-def _read_result_file(path: Path, problems: Problems) -> Iterable[tuple[Question, Answer]]:
-    def convert(line: tuple[str, list[str]]) -> tuple[Question, Answer]:
-        where, (image, text, label, answer) = line
-        return mme_question(where, task, image, text, label), Answer(answer)
-
-    lines = tab_separated(path, ("image", "question", "label", "answer"), problems)
-    task = task_named(path.stem, str(path))
-    if not lines:
-        problems.add(f"{path}: holds no results")
-    return problems.each(convert, lines)
-
-
-def _from_reply(reply: Reply) -> tuple[Question, Answer]:
-    asked, answer, record, key = reply
-    task = task_named(record.text("category"), asked.where)
-    image, text = str(record.value("question_id", "image")), record.text("prompt", "question")
-    # The hub's rows keep the label under "answer", where other tools keep the model's reply.
-    label = record.value(*(name for name in ("gt_answer", "label", "answer") if name != key))
-    return mme_question(asked.where, task, image, text, label), answer
+def task_files(path: Path) -> list[Path]:
+    """The `<task>.txt` that this is or holds."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [file for file in files if file.suffix.lower() == ".txt" and file.stem.lower() in TASKS_BY_LOWER_CASE]

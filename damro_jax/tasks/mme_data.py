@@ -9,7 +9,7 @@ from damro_jax.errors import DamroError
 from damro_jax.files import PathName, as_path, write_file
 from damro_jax.progress import remark
 from damro_jax.tasks import downloads
-from damro_jax.tasks.base import Question
+from damro_jax.tasks.base import Question, Splits
 from damro_jax.tasks.mme import (
     HALLUCINATION_TASKS,
     TASK_SIZES,
@@ -18,9 +18,10 @@ from damro_jax.tasks.mme import (
     by_task,
     mme_question,
     tab_separated,
+    task_files,
     task_named,
 )
-from damro_jax.tasks.questions import image_files
+from damro_jax.tasks.pictures import image_files
 from damro_jax.tasks.records import Problems, Record
 
 PARQUET_COLUMNS = ("question_id", "image", "question", "answer", "category")
@@ -33,23 +34,68 @@ def load_mme(data: PathName | None = None, tasks: str | Sequence[str] | None = N
     names = [tasks] if isinstance(tasks, str) else list(tasks or ())
     named = [task_named(name, "--tasks") for name in names if name.lower() != "all"]
     wanted = list(TASK_SIZES) if len(named) < len(names) else named or list(HALLUCINATION_TASKS)
-    root = downloads.fetch_mme() if data in (None, downloads.MME_DATASET) else as_path(data or "")
-    if not root.exists():
-        raise DamroError(f"{root}: no such file or folder")
-    problems, questions = Problems(), []
-    if folders := _task_folders(root):
-        for task in filter(wanted.__contains__, folders):
-            questions += _read_folder(folders[task], task, problems)
-    else:
-        for path in [root] if root.is_file() else sorted(p for depth in DEPTHS for p in root.glob(f"{depth}.parquet")):
-            questions += problems.each(_parquet_question, _parquet_records(path, wanted))
-    splits = by_task(questions, problems)
+    root, problems = _find(data), Problems()
+    splits = by_task(_read_data_set(root, wanted, problems, pictures=True), problems)
     missing = [task for task in wanted if task not in splits]
     if not splits or set(missing) & set(named):
         raise DamroError(f"{root}: has no folder or parquet rows for MME's {', '.join(missing)}")
     if missing:
         remark(f"{root} lacks {', '.join(missing)}, which will not be run or scored")
     return Mme(splits)
+
+
+def read_labels(names: Sequence[PathName]) -> Splits:
+    """The questions without their pictures, from the data set or from the official `<task>.txt` files."""
+    problems, questions = Problems(), []
+    for root in map(_find, names):
+        found = [question for file in task_files(root) for question in _read_question_file(file, problems)]
+        found = found or _read_data_set(root, TASK_SIZES, problems, pictures=False)
+        if not found and not problems.found:
+            problems.add(f"{root}: has no <task>.txt, folder or parquet rows for any of MME's tasks")
+        questions += found
+    return by_task(questions, problems)
+
+
+def check_source(data: PathName | None) -> None:
+    """Refuses a download that could not be read."""
+    if data in (None, downloads.MME_DATASET):
+        _pyarrow(downloads.MME_DATASET)
+
+
+def _pyarrow(source: PathName) -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise DamroError(f"{source}: reading parquet needs pyarrow: install the `parquet` extra") from None
+    return pyarrow
+
+
+def _find(data: PathName | None) -> Path:
+    check_source(data)
+    root = downloads.fetch_mme() if data in (None, downloads.MME_DATASET) else as_path(data or "")
+    if not root.exists():
+        raise DamroError(f"{root}: no such file or folder")
+    return root
+
+
+def _read_data_set(root: Path, wanted: Collection[str], problems: Problems, *, pictures: bool) -> list[Question]:
+    questions = []
+    if folders := _task_folders(root):
+        for task in filter(wanted.__contains__, folders):
+            questions += _read_folder(folders[task], task, problems, pictures=pictures)
+    else:
+        for path in [root] if root.is_file() else sorted(p for depth in DEPTHS for p in root.glob(f"{depth}.parquet")):
+            questions += problems.each(_parquet_question, _parquet_records(path, wanted, pictures=pictures))
+    return questions
+
+
+def _read_question_file(path: Path, problems: Problems) -> list[Question]:
+    def convert(line: tuple[str, list[str]]) -> Question:
+        where, (image, text, rest) = line
+        # A result file serves too: its answers follow the label.
+        return mme_question(where, task_named(path.stem, where), image, text, rest.partition("\t")[0])
+
+    return problems.each(convert, tab_separated(path, ("image", "question", "label"), problems))
 
 
 def _task_folders(root: Path) -> dict[str, Path]:
@@ -62,11 +108,15 @@ def _task_folders(root: Path) -> dict[str, Path]:
     return {}
 
 
-def _read_folder(folder: Path, task: str, problems: Problems) -> list[Question]:
-    apart = (folder / "images").is_dir()
-    texts_folder = folder / "questions_answers_YN" if apart else folder
-    images = {path.stem: path for path in image_files(folder / "images" if apart else folder)}
+def _read_folder(folder: Path, task: str, problems: Problems, *, pictures: bool) -> list[Question]:
+    texts_folder, images_folder = (
+        folder / name if (folder / name).is_dir() else folder for name in ("questions_answers_YN", "images")
+    )
     texts = {path.stem: path for path in texts_folder.glob("[!.]*.[tT][xX][tT]")}
+    images: dict[str, Path] = {}
+    for path in image_files(images_folder) if pictures else texts.values():
+        if images.setdefault(path.stem, path) != path:
+            problems.add(f"{path}: has the same stem as {images[path.stem].name}, so its questions are not clear")
     for stem in sorted(images.keys() ^ texts.keys()):
         problems.add(f"{texts[stem]}: has no image" if stem in texts else f"{images[stem]}: has no questions")
 
@@ -83,16 +133,13 @@ def _read_folder(folder: Path, task: str, problems: Problems) -> list[Question]:
     return questions
 
 
-def _parquet_records(path: Path, wanted: Collection[str]) -> Iterator[Record]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise DamroError(f"{path}: reading parquet needs pyarrow: install the `parquet` extra") from None
+def _parquet_records(path: Path, wanted: Collection[str], *, pictures: bool) -> Iterator[Record]:
+    pyarrow, columns = _pyarrow(path), [name for name in PARQUET_COLUMNS if pictures or name != "image"]
     try:
         with pyarrow.parquet.ParquetFile(path) as table:
-            if lacking := [name for name in PARQUET_COLUMNS if name not in table.schema_arrow.names]:
+            if lacking := [name for name in columns if name not in table.schema_arrow.names]:
                 raise DamroError(f"{path}: not MME: no column {', '.join(lacking)}")
-            rows = (row for batch in table.iter_batches(32, columns=PARQUET_COLUMNS) for row in batch.to_pylist())
+            rows = (row for batch in table.iter_batches(32, columns=columns) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 if TASKS_BY_LOWER_CASE.get(str(row["category"]).strip().lower()) in wanted:
                     yield Record(f"{path}: row {number}", {k: v for k, v in row.items() if v is not None}, row)
@@ -102,7 +149,7 @@ def _parquet_records(path: Path, wanted: Collection[str]) -> Iterator[Record]:
 
 def _parquet_question(record: Record) -> Question:
     task, name = task_named(record.text("category"), record.where), str(record.value("question_id"))
-    path = _unpack(record.value("image"), record.where)
+    path = _unpack(record.value("image"), record.where) if "image" in record.original else ""
     return mme_question(record.where, task, name, record.text("question"), record.value("answer"), str(path))
 
 

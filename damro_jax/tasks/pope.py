@@ -1,7 +1,7 @@
 """POPE: yes-or-no questions about objects (Li et al., 2023). Yes is the positive class."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Self
@@ -21,8 +21,14 @@ FAMILY_SUFFIXES = {"smolvlm": " Please answer yes or no."}
 
 FIRST_SENTENCE = re.compile(r"[\W_]*([^.!?\n]*)")
 WORD = re.compile(r"[^\W_]+(?:['-][^\W_]+)*")
-NEGATION = re.compile(r" (?:no|nope|not|never|none|neither|cannot|\w+n't) ")
-AFFIRMATION = re.compile(r" (?:yes|yeah|yep|there is|there are|there's) ")
+NEGATION = re.compile(
+    r" (?:no|nope|not|never|none|neither|nor|nobody|no-?one|nowhere|nothing(?! but )|absent|absence|cannot|\w+n't"
+    r"|(?:is|are|was|were|do|does|did|ca)nt|there(?: is| are|'s) (?:zero|0|a lack)) "
+)
+# "There is" affirms nothing where a hedge follows.
+AFFIRMATION = re.compile(
+    r" (?:yes|yeah|yep|there(?: is| are|'s)(?! (?:nothing|hardly|barely|scarcely|insufficient|little) )) "
+)
 
 
 @lru_cache(maxsize=4096)
@@ -48,6 +54,11 @@ def parse_as_damro(text: str, label: str) -> str:
 PARSERS: dict[str, Callable[[str, str], str]] = {"default": parse_words, "pope": parse_as_pope, "damro": parse_as_damro}
 
 
+def check_parser(name: str) -> None:
+    if name not in PARSERS:
+        raise DamroError(f"unknown parser {name!r}; choose from {', '.join(PARSERS)}")
+
+
 @dataclass
 class Pope(YesNoTask):
     name = "pope"
@@ -67,6 +78,12 @@ class Pope(YesNoTask):
     tallies = ("false_positives", "misses")
 
     parser: str = "default"
+
+    def __post_init__(self) -> None:
+        check_parser(self.parser)
+
+    def image_key(self, split: str, question: Question) -> Hashable:
+        return question.image or question.where
 
     def prompt(self, question: Question, family: str) -> str:
         return question.text + FAMILY_SUFFIXES.get(family, SUFFIX)
@@ -111,11 +128,27 @@ def pope_question(record: Record) -> Question:
     return Question(record.where, identity, image, text, label, {"label": label})
 
 
+def _one_per_question(record: Record) -> list[Record]:
+    """A row may list an image's questions under `text`, and their labels under `label`."""
+    texts = record.fields.get(record.key("text", "question") or "")
+    if not isinstance(texts, list):
+        return [record]
+    labels = record.value("label")
+    if not texts or not isinstance(labels, list) or len(labels) != len(texts):
+        raise DamroError(f"{record.where}: lists {len(texts)} questions, so 'label' must list as many labels")
+    columns = {
+        key: value for key, value in record.fields.items() if isinstance(value, list) and len(value) == len(texts)
+    }
+    # One id for the whole row is not its questions'.
+    common = {key: value for key, value in record.fields.items() if key not in ("question_id", "id")}
+    rows = [common | {key: column[place] for key, column in columns.items()} for place in range(len(texts))]
+    return [Record(f"{record.where}, question {number}", row, row) for number, row in enumerate(rows, 1)]
+
+
 def load_pope(
     questions: Files | None = None, images: PathName | None = None, parser: str = "default", *, locate: bool = True
 ) -> Pope:
     """With no files, the paper's three splits."""
-    if parser not in PARSERS:
-        raise DamroError(f"unknown parser {parser!r}; choose from {', '.join(PARSERS)}")
+    check_parser(parser)
     files = question_files(questions, *downloads.POPE_QUESTIONS)
-    return Pope(*read_splits(files, pope_question, images, locate=locate), parser)
+    return Pope(*read_splits(files, pope_question, images, locate=locate, unpack=_one_per_question), parser)

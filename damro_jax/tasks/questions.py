@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from pathlib import Path
 
-from damro_jax.errors import DamroError
 from damro_jax.files import PathName, as_path, file_digest
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Question, Splits, Task
+from damro_jax.tasks.coco import ImageId, image_id
+from damro_jax.tasks.pictures import image_files
 from damro_jax.tasks.records import Problems, Record, id_key, quoted, read_records
 
 Files = PathName | Sequence[PathName]
@@ -31,8 +33,12 @@ def read_splits(
     *,
     locate: bool = True,
     unique: Callable[[Question], Hashable] = by_id,
+    unpack: Callable[[Record], list[Record]] = lambda record: [record],
 ) -> tuple[Splits, dict[str, str]]:
-    """One split a file, named by its stem, and the files' digests. With `locate` they are made ready to ask."""
+    """One split a file, named by its stem, and the files' digests. With `locate` they are made ready to ask.
+
+    `unpack` makes one record a question, where a row may hold several.
+    """
     problems, splits = Problems(), Splits()
     folder = as_path(images) if images else None
     if folder and not folder.is_dir():
@@ -40,7 +46,8 @@ def read_splits(
         locate = False
     finder = ImageFinder(problems)
     for path in files:
-        questions = problems.each(convert, read_records(path, problems))
+        rows = problems.each(unpack, read_records(path, problems))
+        questions = problems.each(convert, chain.from_iterable(rows))
         report_repeats(questions, unique, problems)
         if path.stem.lower() in (Task.overall_name, *map(str.lower, splits)):
             problems.add(f"{path}: results go by the file's stem, and {path.stem!r} is taken; rename the file")
@@ -71,8 +78,10 @@ class ImageFinder:
         self._problems = problems
         self._paths: dict[tuple[Path, str], str] = {}
         self._to_fetch: dict[str, None] = {}
+        self._names: dict[Path, dict[ImageId, list[str]]] = {}
 
     def locate(self, questions: Sequence[Question], folder: Path | None, beside: Path) -> list[Question]:
+        questions = [q if q.image else q._replace(image=self._name_of(q.id, folder or beside)) for q in questions]
         paths: dict[str, str] = {}
         for question in questions:
             if question.image not in paths:
@@ -85,6 +94,19 @@ class ImageFinder:
     def fetch(self) -> None:
         downloads.fetch_photographs(list(self._to_fetch))
 
+    def _name_of(self, image: ImageId, folder: Path) -> str:
+        """For a question that gives only its image's id."""
+        if folder not in self._names:
+            self._names[folder] = {}
+            for path in image_files(folder, quiet=True):
+                self._names[folder].setdefault(image_id(path.name), []).append(path.name)
+        names = self._names[folder].get(image, [])
+        if len(names) > 1:
+            self._problems.add(f"{folder}: image {quoted(image)} could be any of {quoted(names)}")
+        if names:
+            return names[0]
+        return f"COCO_val2014_{image:012}.jpg" if isinstance(image, int) else image
+
     def _find(self, question: Question, folder: Path, name: str, *, may_fetch: bool) -> str:
         path = str(folder / name.replace("\\", "/"))
         if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on an overlong name)
@@ -95,10 +117,3 @@ class ImageFinder:
         hint = "; name their folder with --images" if may_fetch else ""
         self._problems.add(f"{question.where}: no image {quoted(name)} in {folder}{hint}")
         return path
-
-
-def image_files(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise DamroError(f"{folder}: not a folder")
-    suffixes = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-    return sorted(path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.name[0] != ".")

@@ -1,104 +1,113 @@
-"""Reading any tool's answers file, and matching it to questions."""
+"""Reading any tool's answers: one file, or a folder of them."""
 
-import re
-from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from damro_jax.errors import DamroError
+from damro_jax.tasks.answer_keys import PROMPT_KEYS, reply_key
 from damro_jax.tasks.base import Answer, Question
-from damro_jax.tasks.coco import image_id
-from damro_jax.tasks.questions import by_id, report_repeats
-from damro_jax.tasks.records import Problems, Record, quoted, read_records
+from damro_jax.tasks.records import Problems, Record, as_record, read_records, yes_or_no
 
-# As DAMRO, VCD and LLaVA, POPE, and CHAIR write them.
-ANSWER_KEYS = ("output", "text", "answer", "caption")
-PROMPT_KEYS = ("prompt", "question", "instruction")
+LABEL_KEYS = ("gt_answer", "label", "answer", "ground_truth", "gt_ans", "gt", "target")
+IMAGE_KEYS = ("image", "file_name", "image_source", "image_path")
+LMMS_EVAL_KEY = "filtered_resps"
 
 
 class Reply(NamedTuple):
     question: Question
-    """As much of it as the row gives."""
+    """As much of it as the row gives. Its label is empty unless the row has a yes or a no for one."""
     answer: Answer
     record: Record
     key: str
     """Which of the record's keys holds the answer."""
 
+    def labelled(self) -> Question:
+        """Its question, which must have a label."""
+        return self.question._replace(label=self.record.label(*_label_keys(self.key)))
 
-def read_replies(
-    path: Path, answer_key: str | None = None, id_keys: Sequence[str] = ("question_id", "id")
-) -> list[Reply]:
-    def convert(record: Record) -> Reply:
-        key = answer_key.lower() if answer_key else _answer_key(record)
-        asked = record.key(*PROMPT_KEYS, *(["text"] if key != "text" else []))
-        prompt, image = (str(record.fields.get(name or "", "")).strip() for name in (asked, "image"))
-        stop_reason = record.fields.get("stop_reason")
-        answer = Answer(record.text(key, empty=True), stop_reason if isinstance(stop_reason, str) else None)
-        return Reply(Question(record.where, record.id(*id_keys), image, prompt), answer, record, key)
 
+@dataclass
+class AnswerSet:
+    """What one model answered in one way."""
+
+    path: Path
+    """An answers file, or a folder of them."""
+    answer_key: str | None = None
+    run_task: str = ""
+    """The task, where these are the answers of one of our runs."""
+    run_files: list[Path] = field(default_factory=list)
+    run_scoring: dict[str, Any] = field(default_factory=dict)
+    _replies: dict[Path, list[Reply]] = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[Path]:
+        """The JSON files."""
+        if not self.path.is_dir():
+            return [self.path]
+        if self.run_files:
+            return self.run_files
+        if (self.path / "run.json").is_file():
+            raise DamroError(f"{self.path}: is a run's folder, whose answers are in answers/<method>")
+        files = sorted(path for path in self.path.glob("[!.]*") if path.suffix.lower() in (".jsonl", ".json"))
+        if not files:
+            raise DamroError(f"{self.path}: is not a run, and holds no answers files")
+        return files
+
+    def replies(self, file: Path) -> list[Reply]:
+        if file not in self._replies:
+            self._replies[file] = read_replies(file, self.answer_key)
+        return self._replies[file]
+
+    def has_key(self, key: str) -> bool:
+        return any(record.key(key.strip().lower()) for record in read_records(self.files[0], Problems()))
+
+
+def read_replies(path: Path, answer_key: str | None = None) -> list[Reply]:
     problems = Problems()
-    replies = problems.each(convert, read_records(path, problems))
+    records = read_records(path, problems)
     problems.check()
+    if records[0].key(LMMS_EVAL_KEY):
+        # With several GPUs, lmms-eval writes one process's samples after another's.
+        if all(isinstance(record.fields.get("doc_id"), int) for record in records):
+            records.sort(key=lambda record: record.fields["doc_id"])
+        records = list(map(_flat_sample, records))
+        answer_key = answer_key or LMMS_EVAL_KEY
+    key = answer_key.strip().lower() if answer_key else reply_key(records, path)
+    prompt_keys = [name for name in (*PROMPT_KEYS, "text") if name != key]
+    label_keys = _label_keys(key)
+
+    def convert(record: Record) -> Reply:
+        image, prompt = record.optional_text(*IMAGE_KEYS), record.optional_text(*prompt_keys)
+        label = yes_or_no(record.fields.get(record.key(*label_keys) or ""))
+        question = Question(record.where, record.id("question_id", "id"), image, prompt, label)
+        return Reply(question, Answer(_reply(record, key), record.optional_text("stop_reason") or None), record, key)
+
+    replies = problems.each(convert, records)
+    problems.check()
+    if all(reply.question.text and reply.answer.text.strip() == reply.question.text for reply in replies):
+        raise DamroError(f"{path}: holds the questions, not answers to them")
     return replies
 
 
-def _answer_key(record: Record) -> str:
-    record.value(*ANSWER_KEYS)
-    keys = [key for key in ANSWER_KEYS if key in record.fields]
-    if len(keys) > 1 and "text" in keys and not record.key(*PROMPT_KEYS):
-        keys.remove("text")  # A question's row with the answer added.
-    if len(keys) > 1 and keys[0] != "output":
-        raise DamroError(
-            f"{record.where}: the answer could be {' or '.join(map(repr, keys))}; choose with --answer-key"
-        )
-    return keys[0]
+def _label_keys(reply_key: str) -> list[str]:
+    return [name for name in LABEL_KEYS if name != reply_key]
 
 
-def wording(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.lower()))
+def _reply(record: Record, key: str) -> str:
+    """Tools that decode a batch of one leave the text in a list."""
+    value = record.value(key)
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value if isinstance(value, str) else record.text(key, empty=True)
 
 
-def match(
-    questions: Sequence[Question], replies: Sequence[Reply], path: Path, key: Callable[[Question], Hashable] = by_id
-) -> list[Answer]:
-    """One answer for each question: by id, or by position where one side has no ids and the counts agree."""
-    problems = Problems()
-    if all(reply.question.id is None for reply in replies) or all(question.id is None for question in questions):
-        if len(replies) != len(questions):
-            raise DamroError(
-                f"{path}: {len(replies)} answers for {len(questions)} questions, and no ids to match them by"
-            )
-        pairs = list(zip(questions, replies, strict=True))
-    else:
-        report_repeats([reply.question for reply in replies], key, problems)
-        answered, asked = {key(reply.question): reply for reply in replies}, set(map(key, questions))
-        if missing := [question.id for question in questions if key(question) not in answered]:
-            problems.add(f"{path}: {len(missing)} of {len(questions)} questions have no answer: ids {quoted(missing)}")
-        for question, *_ in replies:
-            if key(question) not in asked:
-                problems.add(f"{question.where}: no question has id {quoted(question.id)}")
-        pairs = [(question, answered[key(question)]) for question in questions if key(question) in answered]
-    if pairs and all(reply.answer.text.strip() == question.text for question, reply in pairs):
-        raise DamroError(f"{path}: holds the questions, not answers to them")
-    problems.each(_check_same_question, pairs)
-    problems.check()
-    return [reply.answer for _, reply in pairs]
-
-
-def _check_same_question(pair: tuple[Question, Reply]) -> None:
-    asked, (answered, *_) = pair
-    # A tool may record its whole prompt, with the question inside.
-    if answered.text and asked.text != answered.text and wording(asked.text) not in wording(answered.text):
-        raise DamroError(
-            f"{answered.where}: answers {quoted(answered.text)}, but {asked.where} asks {quoted(asked.text)}"
-        )
-    if answered.image and asked.image != answered.image and image_name(asked.image) != image_name(answered.image):
-        raise DamroError(
-            f"{answered.where}: is about {quoted(answered.image)}, but {asked.where} about {quoted(asked.image)}"
-        )
-
-
-def image_name(image: str) -> str:
-    """Equal for one image under any folder, and under COCO's 2014 or 2017 name."""
-    name = re.split(r"[/\\]", image)[-1].lower()
-    return str(image_id(name)) if name.startswith("coco_") or "_" not in name else name
+def _flat_sample(sample: Record) -> Record:
+    """lmms-eval keeps the question under `doc`. Newer versions drop that, and leave the id in each metric's entry."""
+    fields: dict[str, Any] = {}
+    for entry in sample.fields.values():
+        if isinstance(entry, dict):
+            fields |= {name: entry[name] for name in ("question_id", "image_id", "category") if name in entry}
+    if isinstance(doc := sample.fields.get("doc"), dict):
+        fields |= doc
+    return as_record(sample.where, fields | sample.original)

@@ -27,6 +27,11 @@ def damro(capsys):
     return run
 
 
+@pytest.fixture
+def compare(damro):
+    return lambda *arguments: damro("compare", *arguments, "--json")["comparisons"]
+
+
 @pytest.fixture(scope="session")
 def synonyms(tmp_path_factory):
     path = tmp_path_factory.mktemp("chair") / "synonyms.txt"

@@ -8,11 +8,6 @@ from tests.evaluation.support import pope_rows, read_rows, write_rows
 QUESTIONS = pope_rows(["a.jpg", "b.jpg"])
 
 
-@pytest.fixture
-def compare(damro):
-    return lambda *arguments: damro("compare", *arguments, "--json")["comparisons"]
-
-
 def answers(path, letters, suffix="", **more):
     words = {"y": "Yes", "n": "No", "?": "\x1b[2J"}
     pairs = zip(QUESTIONS, letters, strict=False)

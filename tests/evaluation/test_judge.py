@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from damro_jax import DamroError
+from damro_jax.files import write_file
 from damro_jax.judging.instructions import read_marks
 from tests.evaluation.support import read_rows, serving, write_rows
 
@@ -52,6 +53,15 @@ def judge(damro, monkeypatch, photos, tmp_path):
             ((7, 8), (6, 5)),
         ),
         ("Accuracy: 7 8 Reason: its accuracy is 1 2. Detailedness: 6 5 Reason: fine", ((7, 8), (6, 5))),
+        ("Accuracy:\n1. 8\n2. 6\nDetailedness:\n2) 4\n1) 5", ((8, 6), (5, 4))),
+        ("Accuracy: Assistant 2: 9, Assistant 1: 3\nDetailedness: 1: 7, 2: 2", ((3, 9), (7, 2))),
+        ("Accuracy: 9 for Assistant 2 and 3 for Assistant 1\nDetailedness: second 6, first 5", ((3, 9), (5, 6))),
+        ("Accuracy:\n1. Assistant 2: 8\n2. Assistant 1: 6\nDetailedness: 1 2\nAssistant 2 says more", ((6, 8), (1, 2))),
+        ("Accuracy: 1, 2.\nDetailedness: 2 1 Assistant 1 says more", ((1, 2), (2, 1))),
+        ("1. Accuracy: 7\n2. Detailedness: 6 5", None),
+        ("Accuracy: Assistant 1: 7, Assistant 1: 8\nDetailedness: 6 5", None),
+        ("Accuracy:\n1 - 8\n2 - 6\nDetailedness: 6 5", None),
+        ("| | Assistant 2 | Assistant 1 |\n| Accuracy | 9 | 3 |\n| Detailedness | 6 | 5 |", None),
         ("Accuracy: 10\nDetailedness: 6 5", None),
         ("Accuracy: 7.5\nDetailedness: 6 5", None),
         ("Accuracy: 7-8\nDetailedness: 6 5", None),
@@ -136,6 +146,38 @@ def test_an_unusable_endpoint(judge, reply, message):
     with pytest.raises(DamroError, match=message) as raised:
         judge.run()
     assert KEY[:9] not in str(raised.value)
+
+
+@pytest.mark.parametrize("content", [None, "", " \n"])
+def test_an_empty_reply_is_asked_for_again(judge, content):
+    judge.reply = lambda prompt: completion(content) if "Q0" in prompt else favour_the_first(prompt)
+    assert judge.run("--json")["scored"] == 3
+    judge.reply, judge.requests = favour_the_first, []
+    assert judge.run("--json")["scored"] == 4 and len(judge.requests) == 2
+
+
+def test_an_empty_reply_in_the_cache_is_passed_over(judge, tmp_path):
+    judge.run()
+    next((tmp_path / "cache/judge").glob("?" * 64 + ".json")).write_text('{"text": "", "refused": false}')
+    assert judge.run("--json")["scored"] == 4 and len(judge.requests) == 9
+
+
+def test_pictures_of_one_name_in_two_folders_stay_apart(judge, photos, tmp_path):
+    names = ["cats/1.jpg", "dogs/1.jpg"]
+    for name, photo in zip(names, photos, strict=False):
+        write_file(tmp_path / name, photo.read_bytes())
+    for path, text, order in zip(judge.files, ("plain", "better"), (1, -1), strict=True):
+        write_rows(path, [{"image": name, "prompt": "Q?", "output": f"{text} {name}"} for name in names[::order]])
+    judge.run("--images", tmp_path)
+    prompts = [request["messages"][0]["content"][0]["text"] for request in judge.requests]
+    assert sorted(prompt.count("cats/") for prompt in prompts) == [0, 0, 2, 2]
+
+
+def test_the_replies_replace_no_input(judge, photos):
+    for path in (*judge.files, photos[0], photos[-1]):
+        with pytest.raises(DamroError, match="is an input"):
+            judge.run("--replies", path)
+    assert not judge.requests
 
 
 def test_bad_input_is_caught_before_anything_is_sent(judge, monkeypatch, photos):

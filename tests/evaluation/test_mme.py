@@ -8,7 +8,7 @@ from damro_jax import DamroError
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Answer
 from damro_jax.tasks.mme import TASK_SIZES
-from damro_jax.tasks.mme_data import load_mme
+from damro_jax.tasks.mme_data import load_mme, read_labels
 from tests.evaluation.support import read_rows, write_mme, write_rows
 
 # Three of four right, and one of two images with both. "Nope" holds "no"; "It is yes" holds neither in time.
@@ -60,9 +60,9 @@ def test_folders_and_parquet_hold_the_same(tmp_path, photos, monkeypatch):
     for number, part in enumerate((rows[:9], rows[9:])):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(part), tmp_path / f"hub/data/test-{number}.parquet")
     assert contents(load_mme(tmp_path / "hub", ["all"])) == contents(folders)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, **_: {downloads.MME_DATASET: tmp_path / "hub"}[name]
-    )
+    pinned = {(downloads.MME_DATASET, "d6c9023f017b564f7b3ccccf5348166bce8fdbcd"): tmp_path / "hub"}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: pinned[name, revision])
+    assert [q.label for q in read_labels([downloads.MME_DATASET])["OCR"]] == ["yes", "no"] * 2
     assert contents(load_mme()) == contents(folders)[:16]
     assert list(load_mme(tasks=["ocr", "color"]).splits) == ["color", "OCR"]
 

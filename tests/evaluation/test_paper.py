@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -7,7 +8,8 @@ from damro_jax import DamroError
 from damro_jax.analysis.tables import Table
 from damro_jax.tasks import published
 from damro_jax.tasks.chair import read_image_lists
-from damro_jax.tasks.mme import read_results
+from damro_jax.tasks.mme import Mme
+from damro_jax.tasks.mme_data import read_labels
 from damro_jax.tasks.pope import Pope, load_pope
 from tests.evaluation.support import read_rows, write_mme, write_rows
 from tests.test_inspect_page import browser  # noqa: F401
@@ -46,7 +48,7 @@ def test_the_papers_data_is_known_by_content(shared, tmp_path):
     assert list(published.paper_splits(renamed).values()) == ["adversarial", "popular", "random", "mean"]
     assert not published.paper_splits(load_pope(write_rows(tmp_path / files[0].name, rows[:2910]), locate=False))
     assert published.is_paper_data(read_image_lists(shared / "chair/paper_images.jsonl", locate=False))
-    assert "total" in published.paper_splits(read_results(shared / "mme/lavin")[0])
+    assert "total" in published.paper_splits(Mme(read_labels([shared / "mme/lavin"])))
 
 
 def test_figures_stand_beside_ours_only_for_the_papers_model_and_data(folder, finished, pope, tmp_path, monkeypatch):
@@ -99,6 +101,22 @@ def test_reproduce_checks_every_task_before_it_runs_one(reproduce, tmp_path):
     with pytest.raises(DamroError, match=r"0\.jpg"):
         reproduce()
     assert not (tmp_path / "out").exists()
+
+
+def test_reproduce_misses_pyarrow_before_it_downloads_anything(damro, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    for name in ("fetch", "fetch_mme"):
+        monkeypatch.setattr(f"damro_jax.tasks.downloads.{name}", lambda *_: pytest.fail("a download began"))
+    for command in (["reproduce"], ["evaluate", "mme"]):
+        with pytest.raises(DamroError, match="install the `parquet` extra"):
+            damro(*command, "--out", tmp_path)
+
+
+def test_the_report_replaces_no_input(reproduce, synonyms, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.md").symlink_to(synonyms)
+    with pytest.raises(DamroError, match=r"report\.md: is an input"):
+        reproduce()
 
 
 def test_reproduce(reproduce, tmp_path):

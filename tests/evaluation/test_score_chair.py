@@ -71,7 +71,7 @@ def test_wordnet_reads_as_the_paper_does(synonyms):
 def test_a_worked_case(damro, tmp_path, synonyms, objects):
     files = ["--answers", write_rows(tmp_path / "a.jsonl", CAPTIONS), "--objects", objects, "--synonyms", synonyms]
     found = damro("score", "chair", *files, "--json", "--per-caption", tmp_path / "words.jsonl")
-    assert found == {"chair_s": 50, "chair_i": 25, "recall": 50, "mean_length": 5, "cut_off": 50}
+    assert found == {"chair_s": 50, "chair_i": 25, "recall": 50, "mean_length": 5, "cut_off": 50, "looping": 0}
     first, second = read_rows(tmp_path / "words.jsonl")
     assert first["hallucinated"] == [{"word": "car", "object": "car", "span": [27, 30]}] and not second["hallucinated"]
     with pytest.raises(DamroError, match="an input"):

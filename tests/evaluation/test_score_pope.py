@@ -42,6 +42,15 @@ def score(damro, tmp_path):
         ("There is a no-parking sign.", "yes", "yes"),
         ("Nothing but eyes", "", "yes"),
         ("", "", "yes"),
+        ("There is nobody in the image.", "no", "yes"),
+        ("There's nothing like that.", "no", "yes"),
+        ("There is no-one.", "no", "yes"),
+        ("There are zero cats.", "no", "yes"),
+        ("There is an absence of cats.", "no", "yes"),
+        ("There isnt a cat.", "no", "yes"),
+        ("There is a zero on the sign.", "yes", "yes"),
+        ("There is nothing but a cat.", "", "yes"),
+        ("There is insufficient light to tell.", "", "yes"),
     ],
 )
 def test_parsers(text, default, pope):
@@ -91,7 +100,7 @@ def test_constant_answers(score, word, precision, recall):
     [
         (ANSWERS[:-1], r"1 of 8 questions have no answer: ids \[8\]"),
         ([*ANSWERS, ANSWERS[0]], r"a.json:9: repeats id 1 of .*a.json:1"),
-        ([*ANSWERS, ANSWERS[0] | {"question_id": 99}], "no question has id 99"),
+        ([*ANSWERS, ANSWERS[0] | {"question_id": None}], "a.json:9: has no id"),
         ([ANSWERS[0] | {"prompt": "Is there a yak?"}, *ANSWERS[1:]], "a.json:1: answers 'Is there a yak"),
         ([ANSWERS[0] | {"image": "b.jpg"}, *ANSWERS[1:]], "a.json:1: is about 'b.jpg'"),
         ([{"answer": text} for text in TEXTS[1:]], "7 answers for 8 questions"),

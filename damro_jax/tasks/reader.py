@@ -1,0 +1,94 @@
+"""What a task knows about other people's answers files. `answered.line_up` is the one caller."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from damro_jax.errors import DamroError
+from damro_jax.tasks.base import Question, Splits, Task
+from damro_jax.tasks.matching import Pairs
+from damro_jax.tasks.replies import AnswerSet, Reply
+
+
+@dataclass(eq=False)
+class Block:
+    """The replies to one split."""
+
+    name: str
+    path: Path
+    replies: list[Reply]
+
+
+class Reader:
+    """Made for one reading, from the command's options by name. An option that was not given is absent."""
+
+    name: ClassVar[str]
+    implied_by: ClassVar[tuple[str, ...]] = ()
+    """Options that point to this task when the files do not."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
+        self.notes: list[str] = []
+        """What the user should know about how the files were read."""
+
+    @classmethod
+    def recognises(cls, answers: AnswerSet) -> bool:
+        """Whether these are plainly answers to this task."""
+        return False
+
+    @classmethod
+    def run_files(cls, splits: Sequence[str]) -> list[str]:
+        """The answers files of one method in one of our runs."""
+        return [f"{split}.jsonl" for split in splits]
+
+    @cached_property
+    def given(self) -> Splits:
+        """What --questions names; empty without it."""
+        return self.read_questions(self.options["questions"]) if self.options.get("questions") else {}
+
+    def read_questions(self, names: Sequence[str]) -> Splits:
+        raise DamroError(f"--questions does not go with answers to {self.name}")
+
+    def blocks(self, answers: AnswerSet, splits: Splits) -> list[Block]:
+        """`splits` is empty where the questions are still to be taken from these rows."""
+        return [Block(file.stem, file, answers.replies(file)) for file in answers.files]
+
+    def carried(self, block: Block) -> list[Question] | None:
+        """The question of each reply, if the rows say enough to be scored without --questions."""
+        raise NotImplementedError
+
+    def assign(self, splits: Splits, blocks: Sequence[Block]) -> dict[str, Block]:
+        """The block that answers each split. Splits that none answers are left out."""
+        if len(blocks) == 1 and (len(splits) == 1 or self.given):
+            return dict.fromkeys(splits, blocks[0])
+        if found := {block.name: block for block in blocks if block.name in splits}:
+            return found
+        raise cannot_assign(splits, blocks)
+
+    def pair(self, questions: Sequence[Question], block: Block) -> Pairs:
+        raise NotImplementedError
+
+    def scorable(self, questions: Sequence[Question], answered: list[int]) -> list[int]:
+        """Of the places of the questions that have answers, those that can be scored without the others."""
+        return answered
+
+    def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
+        """`replies` has, for each set and split, one for each question."""
+        raise NotImplementedError
+
+    def setting(self, name: str, sets: Sequence[AnswerSet], default: str) -> str:
+        """How to score: as the option says, or else as the first run was scored."""
+        recorded = [answers.run_scoring[name] for answers in sets if name in answers.run_scoring]
+        chosen = self.options.get(name) or next(iter(recorded), default)
+        for other in sorted(set(recorded) - {chosen}):
+            self.notes.append(f"A run was scored with --{name} {other}; here both sides are scored with {chosen}.")
+        return chosen
+
+
+def cannot_assign(splits: Splits, blocks: Sequence[Block]) -> DamroError:
+    return DamroError(
+        f"{blocks[0].path}: cannot tell which of {', '.join(block.name for block in blocks)} answers which of "
+        f"{', '.join(splits)}; name one file of answers and one of questions, or give them the same stem"
+    )
