@@ -17,15 +17,17 @@ REPLY_KEYS = (
 # Words in the name of a key that is not listed above.
 REPLY_WORD = re.compile(r"pred|resp|output|generat|reply|completion|answer|caption|hypothesis|result")
 OTHER_WORDS = {
-    *("id", "ids", "uuid", "image", "img", "file", "path", "url", "name", "type", "category", "time", "stop", "finish"),
-    *("label", "gt", "truth", "target", "gold", "reference", "ref", "expected", "correct", "system", *PROMPT_KEYS),
+    *("id", "ids", "uuid", "file", "path", "url", "name", "type", "category", "time", "stop", "finish"),
+    *("gt", "true", "truth", "target", "gold", "reference", "ref", "expected", "correct"),
 }
+# These rule a key out only where no word speaks for it, as one does in `pred_label`.
+INPUT_WORDS = {"image", "img", "label", "system", *PROMPT_KEYS}
+MODEL_WORD = re.compile(r"pred|resp|output|generat|reply|completion|model")
 YES_OR_NO = re.compile(r"\W*(?:yes|no)\b", re.IGNORECASE)
 PROSE = re.compile(r"[^\W\d]\W? [^\W\d]+\W? [^\W\d]")
 REQUEST = re.compile(
-    r"\W*(?:<image>\s*)?(?:(?:please|briefly|kindly) )*"
-    r"(?:describe|generate|write|give|provide|create|tell|list|explain|summari[sz]e|analy[sz]e|caption th)\w* "
-    r"|[^.!]*[?\uff1f]",
+    r"^\W*(?:<image>|(?:please|briefly|describe|generate|write|give|provide|create|tell|list|explain|summari[sz]e"
+    r"|analy[sz]e|caption (?:the|this))\b)|^[^.!]*[?\uff1f]|[?\uff1f]\s*$",
     re.IGNORECASE,
 )
 
@@ -47,10 +49,12 @@ def reply_key(records: Sequence[Record], path: Path) -> str:
     candidates = [name for name in names if name in REPLY_KEYS or _could_be_replies(name, texts[name])]
     if texts.get("output"):
         candidates = [name for name in candidates if name not in TWO_FACED_KEYS]
-    if "text" in candidates and names.keys().isdisjoint(PROMPT_KEYS) and mostly(REQUEST.match, texts["text"]):
+    if "text" in candidates and names.keys().isdisjoint(PROMPT_KEYS) and mostly(REQUEST.search, texts["text"]):
         candidates.remove("text")
         if not candidates:
             raise holds_prompts(path, texts["text"][0])
+    spellings = [name for name in records[0].original if [name.strip().lower()] == candidates]
+    candidates = spellings if len(spellings) > 1 else candidates
     if len(candidates) == 1 and candidates[0] in REPLY_KEYS:
         return candidates[0]
     if candidates:
@@ -68,7 +72,7 @@ def holds_prompts(path: Path, example: str) -> DamroError:
 def _could_be_replies(name: str, texts: Sequence[str]) -> bool:
     """By its name, or because it holds yes and no, or sentences that differ from row to row."""
     words = set(re.findall(r"[a-z]+", name))
-    if not texts or words & OTHER_WORDS:
+    if not texts or words & OTHER_WORDS or (words & INPUT_WORDS and not MODEL_WORD.search(name)):
         return False
     varies = len(texts) == 1 or len(set(texts)) > 1
     return bool(REPLY_WORD.search(name)) or mostly(YES_OR_NO.match, texts) or (varies and mostly(PROSE.search, texts))

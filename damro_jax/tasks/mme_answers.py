@@ -51,11 +51,11 @@ class MmeReader(Reader):
 
     def blocks(self, answers: AnswerSet, splits: Splits) -> list[Block]:
         problems, replies = Problems(), []
-        result_files = [] if answers.run_task else task_files(answers.path)
-        for file in result_files:
-            replies += _read_result_file(file, problems)
-        for file in [] if result_files else answers.files:
-            replies += problems.each(_identified, answers.replies(file))
+        for file in _files(answers):
+            if file.suffix.lower() == ".txt":
+                replies += _read_result_file(file, problems)
+            else:
+                replies += problems.each(_identified, answers.replies(file))
         problems.check()
         tasks = {task: [reply for reply in replies if category(reply.question) == task] for task in TASK_SIZES}
         return [Block(task, answers.path, rows) for task, rows in tasks.items() if rows]
@@ -98,6 +98,14 @@ class MmeReader(Reader):
 
     def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
         return Mme(splits)
+
+
+def _files(answers: AnswerSet) -> list[Path]:
+    """A folder may hold the same answers in both forms."""
+    if answers.run_task or not answers.path.is_dir():
+        return answers.files
+    ours = answers.path / ANSWERS_FILE
+    return task_files(answers.path) or ([ours] if ours.is_file() else answers.files)
 
 
 def _stem(question: Question) -> str:

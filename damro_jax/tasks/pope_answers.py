@@ -109,6 +109,9 @@ class PopeReader(Reader):
             if other := sum(reply.question.label not in ("", question.label) for question, reply in pairs):
                 used = "those of --questions" if self.given else "the other side's"
                 self.notes.append(f"{other} rows of {answers.path} carry another label; {used} are used.")
+        if len(sets) == 1 and not self.given:
+            sizes = ", ".join(f"{len(asked)} in {split}" for split, asked in splits.items())
+            self.notes.append(f"Without --questions, nothing shows whether rows are missing. There are {sizes}.")
         if not all(question.image for question in task.questions):
             self.notes.append("The rows name no images, so intervals resample questions; --questions would mend that.")
         return task

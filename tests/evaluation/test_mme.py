@@ -103,6 +103,8 @@ def test_evaluate(damro, tiny, tmp_path, photos):
     assert rows[4]["output"] == alone.text
     compared = damro("compare", tmp_path / "run", "--json")["comparisons"][0]
     assert compared["b"]["total"]["score"]["value"] == found.scores["damro"]["total"]["score"]
+    files = [tmp_path / f"run/answers/{method}/count.txt" for method in ("original", "damro")]
+    assert damro("compare", *files, "--json")["comparisons"][0]["answers"] == 4
 
 
 def test_real_results(damro, shared):

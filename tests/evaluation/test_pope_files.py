@@ -70,7 +70,7 @@ def accuracies(found):
     return {split: metrics["accuracy"] for split, metrics in found.items()}
 
 
-@pytest.mark.parametrize("key", ["prediction", "pred", "response", "model_answer", "llava_out", "vcd"])
+@pytest.mark.parametrize("key", ["prediction", "pred", "response", "model_answer", "pred_label", "llava_out", "vcd"])
 def test_a_label_is_never_scored_as_the_reply(score, key):
     rows = [{"question_id": q["question_id"], "answer": q["label"], key: text} for q, text in said("popular")]
     with pytest.raises(DamroError, match=f"could be 'answer' or '{key}'; choose with --answer-key"):
@@ -85,6 +85,7 @@ def test_a_label_is_never_scored_as_the_reply(score, key):
         {"answer": "yes", "prediction": 0},
         {"answer": "yes", "pred": ["No"]},
         {"answer": "yes", "text": "No"},
+        {"answer": "yes", "Answer": "No"},
         {"output": "yes", "response": "No"},
         {"answer": "yes", "mine": "I see a dog."},
     ],
@@ -154,6 +155,7 @@ def test_questions_that_keep_llavas_ids(score, tmp_path):
 
 def test_lmms_evals_samples(score, damro, compare, tmp_path):
     assert accuracies(score(lmms_rows(), asked=None)) == ACCURACY | {"mean": pytest.approx(212.5 / 3)}
+    assert "nothing shows whether rows are missing. There are 8 in adversarial" in damro.err
     assert accuracies(score([{"args": {}, "logs": lmms_rows()}], asked=None))["random"] == 87.5
     bare = [
         {"doc": {"question_id": str(q["question_id"])}, "target": q["label"], "filtered_resps": [text]}
