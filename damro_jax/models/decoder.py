@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from damro_jax.models.attention import Block, attend_shared, attend_tree, take_tokens
 from damro_jax.models.config import DecoderConfig
 from damro_jax.models.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
-from damro_jax.models.sharding import constrain
+from damro_jax.models.sharding import constrain, mesh_in_force, partition
 
 # The gate and up projections are interleaved in up to this many pieces: the most devices that split an MLP.
 MLP_UNITS = 8
@@ -123,7 +123,12 @@ class Head(nnx.Module):
 
     @jax.named_scope("logits")
     def __call__(self, states: Float[Array, "B S D"]) -> Float[Array, "B S V"]:
-        return constrain(self.unembedding(self.norm(states), rounded=False), "images")
+        logits = self.unembedding(self.norm(states), rounded=False)
+        if mesh_in_force():
+            # Or a split model would gather the whole matrix at every step, where gathering the logits is enough.
+            split = partition(("images", *[None] * (logits.ndim - 2), "vocabulary"), logits.shape[-1])
+            logits = jax.lax.with_sharding_constraint(logits, split)
+        return constrain(logits, "images")
 
 
 class Decoder(nnx.Module):
