@@ -1,4 +1,7 @@
-"""A plan never promises more memory than there is, and always leaves a way forward."""
+"""A plan holds its jobs, and always leaves a way forward.
+
+That its bytes are enough is for a compiler to say: tests/h100/test_programs.py and tests/test_full_size.py ask them.
+"""
 
 from types import SimpleNamespace
 
@@ -6,11 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from damro_jax.engine.plan import Footprint, Hardware, alike, make_plan
+from damro_jax.engine.plan import Hardware, alike, make_plan
 from damro_jax.errors import DamroError
-from damro_jax.models.config import DecoderConfig
+from damro_jax.models.config import DecoderConfig, VisionConfig
 
 VICUNA_7B = DecoderConfig()
+CLIP = VisionConfig(1024, 4096, 24, 16, 336, 14)
 
 
 def job(tokens, questions, limit=1024):
@@ -43,16 +47,17 @@ def test_a_plan_holds_its_jobs_within_the_memory(jobs, hardware, short, batch_si
     assert sorted(id(each) for run in runs for each in run) == sorted(map(id, jobs))
     for run in runs:
         try:
-            plan = make_plan(run, VICUNA_7B, hardware, short=short, batch_size=batch_size)
+            plan = make_plan(run, VICUNA_7B, CLIP, hardware, short=short, batch_size=batch_size)
         except DamroError:
             assert batch_size or hardware.free_bytes < 10 * 10**9
             continue
         assert 1 <= plan.batch <= plan.slots
         assert all(len(each.tree.items) <= plan.tokens and len(each.rows) <= plan.rows for each in run)
         assert bool(plan.rungs) == any(each.rows[0].limit > 1 for each in run)
-        size = Footprint(VICUNA_7B, hardware, plan.tokens, plan.rows, plan.lanes)
-        pool = plan.slots * size.slot(max(plan.rungs, default=0), plan.wide_cache)
-        assert pool + plan.batch * size.prefill <= hardware.free_bytes
+        token_bytes = 32 * 2 * 4096 * 2 // hardware.model_shards
+        longest = plan.tokens + plan.lanes * max(plan.rungs, default=0)
+        caches = (plan.slots * longest * (1 + plan.wide_cache) + plan.batch * plan.tokens) * token_bytes
+        assert max(caches, plan.device_bytes) <= hardware.free_bytes
 
 
 def test_a_cpu_widens_its_cache_only_where_memory_allows():
@@ -60,6 +65,7 @@ def test_a_cpu_widens_its_cache_only_where_memory_allows():
         return make_plan(
             [job(3400, 10)] * 50,
             VICUNA_7B,
+            CLIP,
             Hardware("cpu", 1, 1, gigabytes * 10**9, "bfloat16"),
             short=True,
             batch_size=None,

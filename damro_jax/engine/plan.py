@@ -8,7 +8,7 @@ import numpy as np
 from damro_jax.engine.jobs import Job
 from damro_jax.errors import DamroError
 from damro_jax.models.attention import QUERY_BLOCK
-from damro_jax.models.config import DecoderConfig
+from damro_jax.models.config import DecoderConfig, VisionConfig
 
 # Steps that a cache has room for, in the order that it grows. Every rung is another compiled loop, and every unused
 # step is read in vain: many images want close rungs, and a conversation wants few.
@@ -105,6 +105,7 @@ class Footprint:
     """Bytes on one device, erring high."""
 
     config: DecoderConfig
+    vision: VisionConfig
     hardware: Hardware
     tokens: int
     rows: int
@@ -130,12 +131,19 @@ class Footprint:
         return (self.tokens + self.lanes * steps) * (cache + self._scores(self.lanes) + 8 * self.rows) + self._sampling
 
     @property
+    def _encoding(self) -> int:
+        """A tile in one layer of the vision tower."""
+        vision, patches = self.vision, self.vision.grid**2 + 1
+        return 8 * patches * (vision.hidden_size + vision.intermediate_size + vision.num_attention_heads * patches)
+
+    @property
     def prefill(self) -> int:
         """For each image. One batch is being read while the one before it is written to its slots."""
         config = self.config
         activations = 16 * (config.hidden_size + config.intermediate_size // self.hardware.model_shards)
         cache = self._cache(2 * config.num_hidden_layers, self.hardware.itemsize)
-        return self.tokens * (cache + activations + self._scores(QUERY_BLOCK)) + self._sampling
+        reading = self.tokens * (activations + self._scores(QUERY_BLOCK))
+        return self.tokens * cache + max(self._encoding, reading) + self._sampling
 
 
 def _ladder(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[tuple[int, ...], int]:
@@ -147,7 +155,13 @@ def _ladder(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[tuple[int, ..
 
 
 def make_plan(
-    jobs: Sequence[Job], config: DecoderConfig, hardware: Hardware, *, short: bool, batch_size: int | None
+    jobs: Sequence[Job],
+    config: DecoderConfig,
+    vision: VisionConfig,
+    hardware: Hardware,
+    *,
+    short: bool,
+    batch_size: int | None,
 ) -> Plan:
     few = len(jobs) <= FEW_JOBS
     tokens = fine_bucket(max(len(job.tree.items) for job in jobs))
@@ -157,7 +171,7 @@ def make_plan(
     lanes = max(min(job.branch_count, 2 * len(job.leaves)) if short else job.branch_count for job in jobs)
     lanes = lanes + -lanes % 4 if lanes > 4 else lanes
     ladder, expected = _ladder(jobs, lanes, short)
-    size, budget = Footprint(config, hardware, tokens, rows, lanes), int(MEMORY_SHARE * hardware.free_bytes)
+    size, budget = Footprint(config, vision, hardware, tokens, rows, lanes), int(MEMORY_SHARE * hardware.free_bytes)
 
     share = -(-len(jobs) // hardware.shards)
     asked = min(-(-batch_size // hardware.shards), bucket(share)) if batch_size else None

@@ -47,7 +47,7 @@ class Scheduler:
 
     def run(self, jobs: list[Job], short: bool) -> Answers:
         """Answers that outgrow their pool wait until the rest are done, and then go on together as long ones."""
-        decoder = self.network.decoder
+        decoder, vision = self.network.decoder, self.network.vision_config.read(self.maker.processor.config)
         dtype = decoder.head.unembedding.dtype.name
         hardware = Hardware(
             jax.default_backend(), self.mesh.shape[DATA], self.mesh.shape[MODEL], free_bytes(self.mesh), dtype
@@ -55,7 +55,7 @@ class Scheduler:
         while jobs:
             outgrown: list[Flight] = []
             for run in alike(jobs):
-                plan = make_plan(run, decoder.config, hardware, short=short, batch_size=self.batch_size)
+                plan = make_plan(run, decoder.config, vision, hardware, short=short, batch_size=self.batch_size)
                 self.counters["planned_bytes"] = max(self.counters["planned_bytes"], plan.device_bytes)
                 yield from (
                     self._decode(run, plan, short, outgrown) if plan.rungs else self._first_tokens_only(run, plan)
