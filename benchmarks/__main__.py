@@ -6,10 +6,12 @@ import platform
 import tempfile
 import time
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 from damro_jax.cli import Parser, run
 from damro_jax.errors import DamroError
@@ -34,6 +36,8 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     "study": ("commands:study",),
     "inspect": ("commands:inspect",),
 }
+# `h100` models all of these, and `h100-NAME` one.
+MODELLED = ("pope", "captions", "conversation", "conversation-int8")
 
 
 def count(text: str, least: int = 1) -> int:
@@ -45,7 +49,9 @@ def count(text: str, least: int = 1) -> int:
 def parse(argv: Sequence[str]) -> Namespace:
     parser = Parser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"all, or of: {', '.join(WORKLOADS)} (default: the first 3)")
+    timed = f"all, or of: {', '.join(WORKLOADS)} (default: the first 3)"
+    modelled = "h100 models the first 4 on an H100, with no GPU, and h100-pope and so on model one"
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"{timed}. {modelled}")
     add("--layers", type=count, metavar="N", help="decoder layers, with the ViT cut to match (default: 32; 4 on a CPU)")
     add("--images", type=count, metavar="N", help="default: 500; on a CPU, by workload")
     add("--tokens", type=partial(count, least=2), metavar="N", help="a conversation's length (default: 256; CPU 128)")
@@ -57,48 +63,77 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--trace", type=Path, metavar="DIR", help="profile one more warm run, for Perfetto or XProf")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.workloads if name not in ("all", *WORKLOADS)]:
+    asked = options.workloads or list(WORKLOADS)[:3]
+    known = ("all", *WORKLOADS, "h100", *(f"h100-{name}" for name in MODELLED))
+    if unknown := [name for name in asked if name not in known]:
         parser.error(f"unknown workload {unknown[0]!r}")
-    options.workloads = list(WORKLOADS) if "all" in options.workloads else options.workloads or list(WORKLOADS)[:3]
+    options.workloads = list(WORKLOADS) if "all" in asked else [name for name in asked if name in WORKLOADS]
+    options.modelled = [name for name in MODELLED if "h100" in asked or f"h100-{name}" in asked]
     if options.json and not options.json.parent.is_dir():
         raise DamroError(f"--json: {options.json.parent} is not a folder")
     return options
 
 
-def main(argv: Sequence[str]) -> None:
-    options = parse(argv)
-    from pkgutil import resolve_name
+def installed_versions() -> dict[str, str]:
+    versions = {}
+    for name in ("damro-jax", "jax", "flax", "torch", "transformers"):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
 
-    from rich.console import Console
+
+def time_workloads(options: Namespace, scratch: Path, console: Any, record: dict[str, Any]) -> Iterator[None]:
+    """Fills in `record`, and pauses after each workload."""
+    from pkgutil import resolve_name
 
     from benchmarks.bench import Bench
     from benchmarks.report import Figure
     from benchmarks.timing import isolated, others_cpu_seconds
 
-    console = Console(markup=False, highlight=False, width=120)
     ceilings = isolated("benchmarks.ceilings:measure")
-    machine = ceilings | {"cores": os.cpu_count(), "processor": platform.machine()}
-    versions = {name: version(name) for name in ("damro-jax", "jax", "flax", "torch", "transformers")}
+    record |= {"machine": ceilings | {"cores": os.cpu_count(), "processor": platform.machine()}, "workloads": {}}
     console.print(
-        f"{ceilings['devices']} x {ceilings['device']}, {machine['cores']} cores. Ceilings: "
+        f"{ceilings['devices']} x {ceilings['device']}, {os.cpu_count()} cores. Ceilings: "
         f"{ceilings['flops']['bfloat16'] / 1e12:.3g} TFLOP/s in 16 bits, {ceilings['flops']['float32'] / 1e12:.3g} in "
         f"float32, {ceilings['bandwidth'] / 1e9:.0f} GB/s"
     )
-    results: dict[str, object] = {}
+    for name in options.workloads:
+        function, *arguments = WORKLOADS[name]
+        measure: Callable = resolve_name(f"benchmarks.{function}")
+        start, others = time.perf_counter(), others_cpu_seconds()
+        outcome = measure(Bench(options, ceilings, scratch, name), *arguments)
+        # One busy core can slow PyTorch's spinning threads several times over, which would flatter us.
+        busy = max(0, others_cpu_seconds() - others) / (time.perf_counter() - start)
+        outcome.figures.append(Figure("other programs kept busy", round(busy, 2), "cores"))
+        outcome.show(name, console)
+        record["workloads"][name] = outcome.as_json()
+        yield
+
+
+def model_workloads(options: Namespace, scratch: Path, console: Any, record: dict[str, Any]) -> Iterator[None]:
+    """As `time_workloads`, for a modelled H100."""
+    from benchmarks.h100.table import show
+    from benchmarks.timing import isolated
+
+    record["h100"] = {}
+    for name in options.modelled:
+        record["h100"][name] = isolated("benchmarks.h100.workloads:model", name, options, scratch)
+        show(name, record["h100"][name], console)
+        yield
+
+
+def main(argv: Sequence[str]) -> None:
+    options = parse(argv)
+    from rich.console import Console
+
+    console = Console(markup=False, highlight=False, width=120)
+    record = {"format_version": FORMAT_VERSION, "versions": installed_versions()}
+    parts = [model_workloads] * bool(options.modelled) + [time_workloads] * bool(options.workloads)
     with tempfile.TemporaryDirectory(prefix="damro-benchmarks-") as scratch:
-        for name in options.workloads:
-            function, *arguments = WORKLOADS[name]
-            measure: Callable = resolve_name(f"benchmarks.{function}")
-            start, others = time.perf_counter(), others_cpu_seconds()
-            outcome = measure(Bench(options, ceilings, Path(scratch), name), *arguments)
-            # One busy core can slow PyTorch's spinning threads several times over, which would flatter us.
-            busy = max(0, others_cpu_seconds() - others) / (time.perf_counter() - start)
-            outcome.figures.append(Figure("other programs kept busy", round(busy, 2), "cores"))
-            outcome.show(name, console)
-            results[name] = outcome.as_json()
-            if options.json:
-                record = {"format_version": FORMAT_VERSION, "machine": machine, "versions": versions}
-                options.json.write_text(json.dumps(record | {"workloads": results}, indent=1) + "\n")
+        for part in parts:
+            for _ in part(options, Path(scratch), console, record):
+                if options.json:
+                    options.json.write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from benchmarks.inputs import Job
 from benchmarks.report import Figure
 from benchmarks.subjects import FULL_SIZE, SMOLVLM, VICUNA_7B, Subject, random_subject
 from benchmarks.timing import Timing, isolated
+from damro_jax.errors import DamroError
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Bench:
         default = ["released", "tuned", "cached"] if self.ceilings["platform"] == "gpu" else ["none"]
         names = self.size("baselines", cpu=["released"], accelerator=default)
         chosen = {name: self.options.sample or count for name, count in samples.items() if name in names}
+        if chosen and not (find_spec("torch") and find_spec("transformers")):
+            raise DamroError('the baselines need PyTorch: pip install ".[torch]", or pass --baselines none')
         device = "cuda" if self.ceilings["platform"] == "gpu" else "cpu"
         return isolated("benchmarks.baselines:time_baselines", subject, job, chosen, device) if chosen else []
 

@@ -17,6 +17,7 @@ SPLITS = ("random", "popular", "adversarial")
 COCO_SIZES = ((640, 480), (640, 427), (480, 640), (640, 426), (500, 375), (427, 640), (640, 480), (612, 612))
 # Distinct questions among an image's 18, in about POPE's proportions: the mean is 10.3.
 DISTINCT = (10, 11, 10, 11, 9, 11, 10, 12, 10, 11, 8, 10, 11, 10, 10, 11, 10, 11, 9, 11)
+ONE_WORD = " Please answer this question with one word."
 CAPTION_PROMPT = "Generate a short caption of this image."
 
 
@@ -124,6 +125,12 @@ def caption_job(scratch: Path, images: int) -> Job:
     photos = write_photos(scratch / "images", [image_name(index) for index in range(images)])
     data = chair_files(scratch, images) | {"images": scratch / "images"}
     return Job("damro", [(photo, CAPTION_PROMPT) for photo in photos], lengths, "chair", data)
+
+
+def strip_job(scratch: Path, tokens: int) -> Job:
+    """A conversation about a picture so flat that it makes few tokens even when tiled, which is quick to compile."""
+    Image.open(str(EXAMPLE)).resize((640, 16)).save(scratch / "strip.jpg")
+    return Job("damro", [(str(scratch / "strip.jpg"), "Describe this image.")], [tokens])
 
 
 def conversation_job(scratch: Path, tokens: int) -> Job:

@@ -40,9 +40,10 @@ def random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return fill(tuple(shape), dtype, *recipe(name, shape))
 
 
-def load(subject: Subject) -> Any:
+def load(subject: Subject, read: Any = None) -> Any:
+    """`read(name, shape)` gives the tensors, in place of the subject's own."""
     checkpoint = open_checkpoint(subject.source, tiles=subject.family != "smolvlm")
-    read = partial(random_tensor, dtype=subject.shape.dtype) if subject.random else None
+    read = read or (partial(random_tensor, dtype=subject.shape.dtype) if subject.random else None)
     return from_tensors(checkpoint, read, dtype=subject.dtype, quantize=subject.quantize, mesh=subject.mesh)
 
 

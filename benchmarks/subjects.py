@@ -77,7 +77,7 @@ def thin_subject(folder: Path) -> Subject:
 
 
 def random_subject(family: str, layers: int, dtype: str, folder: Path) -> Subject:
-    """The 7B shapes with `layers` decoder layers, and the other stacks cut in proportion."""
+    """The family's full widths, with `layers` of every 32 layers in each stack."""
 
     def cut(stack: Stack, least: int) -> Stack:
         return replace(stack, layers=max(least, ceil(stack.layers * layers / VICUNA_7B.layers)))

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from benchmarks.bench import Bench
-from benchmarks.inputs import Job, caption_job, conversation_job, pope_job
+from benchmarks.inputs import ONE_WORD, Job, caption_job, conversation_job, pope_job
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import thin_subject
 
-ONE_WORD = " Please answer this question with one word."
 ORIGINAL = {"method": "original"}
 
 

@@ -1,5 +1,8 @@
 """The host's handle on a pool: which job is in which slot, and how far the ring has turned."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -29,6 +32,11 @@ class Slots:
     def _spread(self, values: ArrayLike) -> jax.Array:
         return jax.device_put(np.ravel(values), image_sharding(self.mesh))
 
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        with jax.set_mesh(self.mesh), jax.profiler.TraceAnnotation(name):
+            yield
+
     def live(self) -> list[tuple[int, Flight]]:
         everyone = (flight for shard in self.flights for flight in shard)
         return [(slot, flight) for slot, flight in enumerate(everyone) if flight]
@@ -51,7 +59,7 @@ class Slots:
         targets = [[slot for slot, flight in enumerate(shard) if not flight][: plan.batch] for shard in self.flights]
         for number, flight in enumerate(flights):
             self.flights[number % plan.shards][targets[number % plan.shards][number // plan.shards]] = flight
-        with jax.set_mesh(self.mesh):
+        with self._stage("insert"):
             if not hasattr(self, "pool"):
                 self.pool = device.empty_like(batch, self.size * plan.shards, self.ring.end, plan.wide_cache)
             self.pool = device.insert(self.pool, batch, self._spread(targets))
@@ -59,7 +67,7 @@ class Slots:
 
     def advance(self, decoder: Decoder, sampler: Sampler, steps: int, until_free: int) -> Log:
         limits = np.array([self.cursor, min(steps, self.steps_left, LOG_STEPS), until_free], np.int32)
-        with jax.set_mesh(self.mesh), jax.profiler.TraceAnnotation("decode"):
+        with self._stage("decode"):
             self.pool, log = advance(decoder, self.pool, *limits, sampler=sampler, ring=self.ring, log_steps=LOG_STEPS)
         return log
 
@@ -84,7 +92,7 @@ class Slots:
     def _grow(self, steps: int) -> None:
         """Unroll the ring, oldest step first, into a longer one."""
         old, new = self.ring, self.ring._replace(steps=steps)
-        with jax.set_mesh(self.mesh):
+        with self._stage("resize"):
             self.pool = device.lengthen(self.pool, self.cursor * old.lanes, new.start, new.end)
         self.ring, self.cursor = new, old.steps
 
@@ -96,7 +104,7 @@ class Slots:
             if flight.age >= self.ring.steps:
                 full[slot], self.flights[slot // self.size][slot % self.size] = True, None
                 evicted.append(flight)
-        with jax.set_mesh(self.mesh):
+        with self._stage("resize"):
             self.pool = self.pool._replace(rows=device.retire(self.pool.rows, self._spread(full)))
         return evicted
 
@@ -105,5 +113,5 @@ class Slots:
         if size and all(self.size - shard.count(None) <= size for shard in self.flights):
             kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.flights]
             self.flights = [[shard[slot] for slot in slots] for shard, slots in zip(self.flights, kept, strict=True)]
-            with jax.set_mesh(self.mesh):
+            with self._stage("resize"):
                 self.pool = device.keep_slots(self.pool, self._spread(kept))
