@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from damro_jax.cli import Parser, run
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 
 FORMAT_VERSION = 1
 FAMILIES = ("llava-next", "instructblip", "smolvlm")

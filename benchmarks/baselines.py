@@ -17,7 +17,7 @@ from benchmarks.tuned import Tuned
 from benchmarks.weights import odd_noise, recipe
 from convert.layout import hub_name, skeleton
 from convert.reference import Reference
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 
 # In the order in which they must run: the tuned ones change the model.
 BASELINES: dict[str, Any] = {"released": Released, "tuned": Tuned, "cached": partial(Tuned, reuse=True)}

@@ -10,7 +10,7 @@ from benchmarks.inputs import Job
 from benchmarks.report import Figure
 from benchmarks.subjects import FULL_SIZE, SMOLVLM, VICUNA_7B, Subject, random_subject
 from benchmarks.timing import Timing, isolated
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 
 
 @dataclass(frozen=True)

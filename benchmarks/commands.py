@@ -18,10 +18,10 @@ from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import SMOLVLM
 from benchmarks.timing import Timing, isolated
 from benchmarks.vocabulary import OBJECTS
-from damro_jax.analysis.consistency import PROMPT
+from damro_jax.attention_maps.consistency import PROMPT
 from damro_jax.cli import COMMANDS
-from damro_jax.errors import DamroError
-from damro_jax.files import json_lines, write_file
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import json_lines, write_file
 
 CAPTIONS = 5000
 
@@ -30,7 +30,7 @@ def command(bench: Bench, name: str, *flags: str, **options: Any) -> float:
     """Seconds until the command ends; for `generate`, its first token. Each workload has its own compile cache."""
     words = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
     environment = os.environ | {"DAMRO_CACHE": str(bench.scratch / f"{bench.workload}-cache")}
-    line, start = [sys.executable, "-m", f"damro_jax.{name}", *flags, *words], time.perf_counter()
+    line, start = [sys.executable, "-m", "damro_jax", name, *flags, *words], time.perf_counter()
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, env=environment) as process,

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.vocabulary import OBJECTS
-from damro_jax.files import json_lines, write_file
-from damro_jax.paths import EXAMPLE
+from damro_jax.support.files import json_lines, write_file
+from damro_jax.support.paths import EXAMPLE
 
 SPLITS = ("random", "popular", "adversarial")
 COCO_SIZES = ((640, 480), (640, 427), (480, 640), (640, 426), (500, 375), (427, 640), (640, 480), (612, 612))

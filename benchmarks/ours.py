@@ -23,9 +23,9 @@ from benchmarks.subjects import Subject
 from benchmarks.timing import Timing, peak_host_bytes, seconds
 from benchmarks.weights import odd_noise, recipe
 from damro_jax.checkpoint import open_checkpoint
-from damro_jax.images import read_image
+from damro_jax.inputs.pictures import read_image
 from damro_jax.methods import make_decoding
-from damro_jax.model import from_tensors
+from damro_jax.model import Model
 
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
@@ -44,7 +44,7 @@ def load(subject: Subject, read: Any = None) -> Any:
     """`read(name, shape)` gives the tensors, in place of the subject's own."""
     checkpoint = open_checkpoint(subject.source, tiles=subject.family != "smolvlm")
     read = read or (partial(random_tensor, dtype=subject.shape.dtype) if subject.random else None)
-    return from_tensors(checkpoint, read, dtype=subject.dtype, quantize=subject.quantize, mesh=subject.mesh)
+    return Model.from_tensors(checkpoint, read, dtype=subject.dtype, quantize=subject.quantize, mesh=subject.mesh)
 
 
 def generate(model: Any, job: Job) -> list[Any]:
@@ -64,15 +64,15 @@ def answer(model: Any, job: Job) -> None:
 
 
 def clock_the_engine(model: Any) -> list[float]:
-    """From now on, the list gains the seconds from each call of `model.run` to its last answer."""
-    spent, run = [], model.run
+    """From now on, the list gains the seconds from each call of `model.answer` to its last answer."""
+    spent, run = [], model.answer
 
     def clocked(*args: Any, **keywords: Any) -> Iterator[Any]:
         start = time.perf_counter()
         yield from run(*args, **keywords)
         spent.append(time.perf_counter() - start)
 
-    model.run = clocked
+    model.answer = clocked
     return spent
 
 

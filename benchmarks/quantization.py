@@ -11,7 +11,7 @@ import numpy as np
 import damro_jax
 from benchmarks.subjects import SMOLVLM
 from damro_jax.cli import Parser, run
-from damro_jax.engine import Observation
+from damro_jax.engine.device.sampling import Observation
 from damro_jax.methods import make_decoding
 from damro_jax.tasks.catalog import load_task
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from damro_jax.cli import Parser, run
-from damro_jax.errors import DamroError
-from damro_jax.paths import EXAMPLE
+from damro_jax.support.errors import DamroError
+from damro_jax.support.paths import EXAMPLE
 
 
 def main(argv: Sequence[str]) -> None:
@@ -26,8 +26,8 @@ def main(argv: Sequence[str]) -> None:
     from damro_jax import Request
     from damro_jax.checkpoint import open_checkpoint
     from damro_jax.checkpoint.orbax_format import check_destination, is_orbax
-    from damro_jax.engine.backend import use_only_the_cpu
-    from damro_jax.images import read_image
+    from damro_jax.engine.host.backend import use_only_the_cpu
+    from damro_jax.inputs.pictures import read_image
     from damro_jax.methods import make_decoding
 
     use_only_the_cpu()

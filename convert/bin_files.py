@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from damro_jax.checkpoint.tensors import Stored
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 
 
 def mapped(path: Path) -> dict[str, torch.Tensor]:

@@ -9,9 +9,9 @@ from flax import nnx
 
 from damro_jax.checkpoint import Checkpoint
 from damro_jax.checkpoint.weights import fill
-from damro_jax.engine.devices import make_mesh
+from damro_jax.engine.host.devices import make_mesh
 from damro_jax.model import Model
-from damro_jax.models.decoder import DecoderLayer
+from damro_jax.nn.decoder import DecoderLayer
 
 
 class LoneLayer(nnx.Module):

@@ -14,8 +14,8 @@ from convert.inputs import IMAGE
 from convert.reference import Reference
 from damro_jax import Request
 from damro_jax.checkpoint import Checkpoint
-from damro_jax.engine import Observation
-from damro_jax.engine.prefill import normalised
+from damro_jax.engine.device.prefill import normalised
+from damro_jax.engine.device.sampling import Observation
 from damro_jax.methods import make_decoding
 
 TOLERANCE = 1e-4

@@ -8,17 +8,17 @@ DEFAULT_MODEL = "llava-hf/llava-1.5-7b-hf"
 
 # Resolved on first use, so that `--help` and scoring start without JAX.
 _HOMES = {
-    "DamroError": "errors",
+    "DamroError": "support.errors",
     "Decoding": "methods",
-    "Evaluation": "evaluation.results",
+    "Evaluation": "reports.results",
     "Method": "methods",
     "Model": "model",
-    "Request": "requests",
-    "Result": "requests",
-    "inspect_attention": "analysis.inspection",
+    "Request": "inputs.requests",
+    "Result": "inputs.requests",
+    "inspect_attention": "attention_maps.inspection",
     "load": "model",
-    "run_evaluation": "evaluation.runner",
-    "study_attention": "analysis.study",
+    "run_evaluation": "runs.runner",
+    "study_attention": "attention_maps.study",
 }
 __all__ = list(_HOMES)
 

@@ -1,63 +1,7 @@
-"""Answer a prompt about a picture. The answer streams to standard output; progress goes to standard error."""
+"""`python -m damro_jax.generate` is `damro generate`."""
 
-import json
-import sys
-import time
-from collections.abc import Sequence
-
-from damro_jax.cli import Parser, options, run
-
-JSON_FIELDS = ("text", "token_ids", "logprobs", "outlier_indices", "stop_reason")
-# What a character decodes to until all its bytes have come.
-UNFINISHED_CHARACTER = "\ufffd"
-
-
-def main(argv: Sequence[str]) -> None:
-    parser = Parser(prog="damro generate", description=__doc__)
-    options.add_request_options(parser)
-    parser.add_argument(
-        "--json", action="store_true", help=f"print one object with {', '.join(JSON_FIELDS)} and prompt_token_ids"
-    )
-    options.add_model_options(parser)
-    options.add_decoding_options(parser)
-    args = parser.parse_args(argv)
-
-    from damro_jax.images import read_image
-    from damro_jax.requests import Request
-
-    image, prompt = read_image(args.image[-1]), args.prompt[-1]
-    image.filename = args.image[-1]  # type: ignore[attr-defined]
-    requests, decodings = [Request(image, prompt)], [options.decoding_from(args)]
-
-    from damro_jax.checkpoint import open_checkpoint
-    from damro_jax.model import load
-
-    checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
-    checkpoint.check(requests, decodings)
-    options.refuse_several_requests(args)
-    started = time.perf_counter()
-    # One picture has no use for a data axis.
-    model = load(checkpoint, **{"mesh": "1x", **options.device_settings(args)})
-    print(f"Loaded in {time.perf_counter() - started:.1f} s", file=sys.stderr)
-
-    started, printed = time.perf_counter(), ""
-    for _, _, result in model.run(requests, decodings, partial=not args.json):
-        text = result.text if result.stop_reason else result.text.rstrip(UNFINISHED_CHARACTER)
-        # The loop compiles after the first token, and its notice would land in the middle of the line.
-        held_back = len(result.token_ids) == 1 and sys.stdout.isatty()
-        if not (args.json or held_back) and text.startswith(printed):
-            print(text[len(printed) :], end="", flush=True)
-            printed = text
-    if args.json:
-        prompt_ids = checkpoint.processor.prompt_ids(prompt, checkpoint.processor.layout(image.size))
-        fields = {name: getattr(result, name) for name in JSON_FIELDS} | {"prompt_token_ids": prompt_ids}
-        print(json.dumps(fields), flush=True)
-    else:
-        # Bytes that turn out to be invalid can change text that is already on the screen.
-        print(result.text[len(printed) :], flush=True)
-    seconds = time.perf_counter() - started
-    print(f"{len(result.token_ids)} tokens in {seconds:.1f} s (stop: {result.stop_reason})", file=sys.stderr)
-
+from damro_jax.cli import run
+from damro_jax.cli.generate import main
 
 if __name__ == "__main__":
     run(main)

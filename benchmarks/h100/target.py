@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 
 H100_BYTES = 84_929_347_584
 # The part of a GPU's memory that the commands let JAX take.

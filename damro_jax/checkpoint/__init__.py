@@ -1,4 +1,4 @@
-"""Opening a checkpoint in any of its forms. Only the small files are read until the tensors are asked for."""
+"""PrefillOutput a checkpoint in any of its forms. Only the small files are read until the tensors are asked for."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -14,17 +14,16 @@ from damro_jax.checkpoint.digests import weights_file_digest
 from damro_jax.checkpoint.hub import Location
 from damro_jax.checkpoint.tensors import FileReader, Stored, folder_tensors, local_shards
 from damro_jax.checkpoint.weights import Weight, hub_name, select, weights_of
-from damro_jax.engine.checks import check_requests
-from damro_jax.errors import DamroError
-from damro_jax.files import digest
+from damro_jax.engine.host.checks import CheckedRequests, check_requests
+from damro_jax.families import FAMILIES, Family
+from damro_jax.inputs.requests import Request
+from damro_jax.inputs.settings import PictureOptions, option_name
+from damro_jax.inputs.small_files import SmallFiles
 from damro_jax.methods import Decoding
-from damro_jax.models import FAMILIES, Family
-from damro_jax.models.config import supported
-from damro_jax.models.files import Files
-from damro_jax.models.processor import PictureOptions
-from damro_jax.requests import Request
+from damro_jax.nn.config import supported
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import digest
 
-_OPTION_FLAGS = {"pad": "--pad", "released_indexing": "--released-indexing", "tiles": "--no-tiles"}
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
@@ -35,7 +34,7 @@ class Checkpoint:
         if orbax_format.is_orbax(self.location.folder):
             orbax_format.read_manifest(self.location.folder)
         with self._named():
-            self.files = Files.read(self.location.folder)
+            self.files = SmallFiles.read(self.location.folder)
             if "config.json" not in self.files:
                 raise DamroError("not a checkpoint: config.json is missing")
             is_original = original.is_original(self.files.json("config.json"))
@@ -59,7 +58,7 @@ class Checkpoint:
             # A family that never tiles already does what --no-tiles asks.
             moot = option == "as_released" or (option == "tiles" and "image_grid_pinpoints" not in self.config)
             if value != getattr(PictureOptions, option) and option not in self.processor.options_offered and not moot:
-                raise DamroError(f"{_OPTION_FLAGS[option]} does not apply to the {self.family.name} family")
+                raise DamroError(f"{option_name(option)} does not apply to the {self.family.name} family")
 
     def abstract_network(self) -> Family:
         """The modules, with shapes in place of values."""
@@ -84,9 +83,11 @@ class Checkpoint:
             "forgetting": 0.2 if task == "pope" else 0.01,
         }
 
-    def check(self, requests: Sequence[Request], decodings: Sequence[Decoding]) -> None:
+    def check(self, requests: Sequence[Request], decodings: Sequence[Decoding]) -> CheckedRequests:
         """Refuse bad images, prompts and settings, without loading the weights."""
-        check_requests(self.processor, requests, [each.with_defaults(self.defaults("caption")) for each in decodings])
+        return check_requests(
+            self.processor, requests, [each.with_defaults(self.defaults("caption")) for each in decodings]
+        )
 
     def identity(self) -> str:
         """Names the small files and the hub's commit, or samples of local weights. Needs no download."""
@@ -148,14 +149,6 @@ class Checkpoint:
         orbax_format.write(destination, self.files, tensors, sum(tensor.nbytes for tensor in stored.values()))
 
 
-def open_checkpoint(
-    name: str | PathLike[str],
-    *,
-    tiles: bool = True,
-    pad: bool = False,
-    released_indexing: bool = False,
-    as_released: bool = False,
-    read_bin: FileReader | None = None,
-) -> Checkpoint:
+def open_checkpoint(name: str | PathLike[str], *, read_bin: FileReader | None = None, **options: Any) -> Checkpoint:
     """`name` is a hub id, a Hugging Face folder or an Orbax folder. `read_bin` lists the tensors of a .bin file."""
-    return Checkpoint(str(name), PictureOptions(tiles, pad, released_indexing, as_released), read_bin)
+    return Checkpoint(str(name), PictureOptions(**options), read_bin)

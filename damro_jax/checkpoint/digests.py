@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from damro_jax.errors import DamroError
-from damro_jax.files import digest, read_json, write_json
-from damro_jax.paths import cache_dir
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import digest, read_json, write_json
+from damro_jax.support.paths import cache_dir
 
 CACHE_FORMAT = 1
 PIECE_BYTES = 64 << 20

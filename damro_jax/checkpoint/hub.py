@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from damro_jax.errors import DamroError
-from damro_jax.files import as_path
-from damro_jax.models.files import SMALL_FILES
+from damro_jax.inputs.small_files import SMALL_FILES
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import as_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _NOISE = re.compile(r"\((Request|Amz CF) ID: [^)]*\)")

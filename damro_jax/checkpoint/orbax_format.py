@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from damro_jax.checkpoint.tensors import Stored
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName, as_path
-from damro_jax.models.files import Files, parse_json
+from damro_jax.inputs.small_files import SmallFiles
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path, parse_object
 
 FORMAT_VERSION = 1
 MANIFEST = "damro.json"
@@ -71,7 +71,7 @@ def _parts(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.n
         yield part
 
 
-def _write_contents(folder: Path, files: Files, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+def _write_contents(folder: Path, files: SmallFiles, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
     import orbax.checkpoint as ocp
 
     files.write(folder)
@@ -89,7 +89,7 @@ def _write_contents(folder: Path, files: Files, tensors: Iterable[tuple[str, np.
     (folder / MANIFEST).write_text(json.dumps(manifest))
 
 
-def write(name: PathName, files: Files, tensors: Iterable[tuple[str, np.ndarray]], nbytes: int) -> None:
+def write(name: PathName, files: SmallFiles, tensors: Iterable[tuple[str, np.ndarray]], nbytes: int) -> None:
     """The destination becomes a checkpoint in one step, or not at all."""
     destination = check_destination(name)
     # A folder that exists may be a mount point, which cannot be replaced and has a disk of its own.
@@ -116,7 +116,7 @@ def write(name: PathName, files: Files, tensors: Iterable[tuple[str, np.ndarray]
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise DamroError(f"{folder} is half-written: {MANIFEST} is missing")
-    manifest = parse_json((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+    manifest = parse_object((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
         raise DamroError(
             f"{folder} has format version {version}; this release reads {FORMAT_VERSION}: upgrade damro-jax"

@@ -1,9 +1,10 @@
 """Checkpoints in LLaVA's original format: one flat config, with the CLIP tower in a repository of its own."""
 
 from damro_jax.checkpoint.hub import Location
-from damro_jax.errors import DamroError
-from damro_jax.models.config import Json, supported
-from damro_jax.models.files import Files
+from damro_jax.inputs.small_files import SmallFiles
+from damro_jax.nn.config import supported
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import Json
 
 _DECODER_TYPES = {"LlavaLlamaForCausalLM": "llama"}
 _NOT_THE_DECODERS = ("mm_", "tune_", "freeze_", "unfreeze_", "use_mm_", "image_", "architectures", "_name_or_path")
@@ -21,7 +22,7 @@ def is_original(config: Json) -> bool:
     return "mm_vision_tower" in config and "vision_config" not in config
 
 
-def adopt_tower(files: Files, model: Location) -> Location:
+def adopt_tower(files: SmallFiles, model: Location) -> Location:
     """Rewrite `files` into transformers' layout, and return where the tower is."""
     config = files.json("config.json")
     architecture = supported("architectures", (config.get("architectures") or [None])[0], _DECODER_TYPES)
@@ -33,7 +34,7 @@ def adopt_tower(files: Files, model: Location) -> Location:
         tower = Location.find(str(model.folder / name) if (model.folder / name).is_dir() else name)
     except DamroError as error:
         raise DamroError(f"mm_vision_tower: {error}") from None
-    tower_files = Files.read(tower.folder)
+    tower_files = SmallFiles.read(tower.folder)
     vision = tower_files.json("config.json")
     decoder = {key: value for key, value in config.items() if not key.startswith(_NOT_THE_DECODERS)}
     adopted = {

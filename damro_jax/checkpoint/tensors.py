@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from damro_jax.checkpoint.hub import Location
-from damro_jax.errors import DamroError
-from damro_jax.models.files import parse_json
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import parse_object
 
 ALIGNMENT = 64
 _TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
@@ -70,7 +70,9 @@ def _listed(folder: Path, stem: str) -> list[Path]:
     index = folder / f"{stem}.index.json"
     if (folder / stem).is_file() or not index.is_file():
         return list(folder.glob(stem))
-    return [folder / name for name in sorted(set(parse_json(index.read_bytes(), index).get("weight_map", {}).values()))]
+    return [
+        folder / name for name in sorted(set(parse_object(index.read_bytes(), index).get("weight_map", {}).values()))
+    ]
 
 
 def local_shards(folder: Path) -> list[Path] | None:

@@ -15,11 +15,11 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from damro_jax.checkpoint.tensors import ALIGNMENT, Stored, aligned_empty
-from damro_jax.errors import DamroError
-from damro_jax.models import Family
-from damro_jax.models.layers import Int8Linear
-from damro_jax.models.sharding import partition
-from damro_jax.prefetch import prefetched
+from damro_jax.families import Family
+from damro_jax.nn.layers import Int8Linear
+from damro_jax.nn.sharding import partition
+from damro_jax.support.errors import DamroError
+from damro_jax.support.prefetch import prefetched
 
 Shape = tuple[int, ...]
 Read = Callable[[str, Shape], Any]

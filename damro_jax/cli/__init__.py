@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from damro_jax import __version__
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 
 # Each is a module of `damro_jax` with `main(argv)`.
 COMMANDS = {
@@ -75,4 +75,4 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"damro-jax {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `damro COMMAND --help`")
     name = parser.parse_args(sys.argv[1:2]).command
-    run(import_module(f"damro_jax.{name}").main, sys.argv[2:])
+    run(import_module(f"damro_jax.cli.{name}").main, sys.argv[2:])

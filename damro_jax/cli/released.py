@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from damro_jax.cli import Parser
-from damro_jax.errors import DamroError
-from damro_jax.files import as_path, digest, file_digest, refuse_to_replace, write_file
-from damro_jax.progress import remark
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import as_path, digest, file_digest, refuse_to_replace, write_file
+from damro_jax.support.progress import remark
 
 TELLTALES = ("--model_path", "--image_folder", "--question_file", "--answers_file", "--use_damro", "--damro_")
 TASK_BY_KEY = {"label": "pope", "instruction": "qa90", "text": "pope", "image_id": "chair"}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from damro_jax.errors import DamroError
 from damro_jax.methods.base import Decoding, Method
 from damro_jax.methods.builtin import Contrastive, CutoffOnly, Damro, M3id, Original, OutliersOnly, RandomTokens, Vcd
 from damro_jax.methods.views import Edited, NoImage, Noised, Outliers, RandomPick, View, WholeImage
-from damro_jax.progress import remark
+from damro_jax.support.errors import DamroError
+from damro_jax.support.progress import remark
 
 __all__ = [
     "METHODS",

@@ -1,27 +1,17 @@
 """What a method is, and the settings of one way to decode."""
 
 import copy
-import math
 from dataclasses import dataclass, field, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import jax
 from jaxtyping import Array, Float
 
-from damro_jax.errors import DamroError
+from damro_jax.inputs.settings import Sampling
 from damro_jax.methods.views import View, WholeImage
 
 Logits = Float[Array, " vocabulary"]
-
-
-def require(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
-    """Refuse a setting outside [low, high]. None passes: it stands for a default."""
-    kind: Any = Integral if whole else Real
-    if value is not None and not (isinstance(value, kind) and low <= value <= high and math.isfinite(value)):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        noun = "whole number" if whole else "number"
-        raise DamroError(f"--{name.replace('_', '-')} must be a {noun} {bounds}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -101,26 +91,10 @@ jax.tree_util.register_pytree_node(Method, _flatten, _unflatten)
 
 
 @dataclass(frozen=True)
-class Decoding:
+class Decoding(Sampling):
     """A method, and how tokens are drawn from its scores."""
 
     method: Method
-    greedy: bool = False
-    temperature: float = 1.0
-    top_k: int = 0
-    """0 keeps every token."""
-    top_p: float = 1.0
-    seed: int = 42
-    max_new_tokens: int = 1024
-
-    def __post_init__(self) -> None:
-        if self.temperature == 0:
-            raise DamroError("--temperature must be above 0; use --greedy for the likeliest token")
-        require("temperature", self.temperature, 1e-6, 1e6)
-        require("top_k", self.top_k, 0, 2**31 - 1, whole=True)
-        require("top_p", self.top_p, 1e-6, 1)
-        require("seed", self.seed, 0, 2**63 - 1, whole=True)
-        require("max_new_tokens", self.max_new_tokens, 1, whole=True)
 
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
         return replace(self, method=self.method.with_defaults(defaults))

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from damro_jax.methods.base import Logits, Method, require
+from damro_jax.inputs.settings import require
+from damro_jax.methods.base import Logits, Method
 from damro_jax.methods.views import NOISE_STEPS, NoImage, Noised, Outliers, RandomPick, View
 
 MAX_ALPHA = 1e6

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from damro_jax.errors import DamroError
 from damro_jax.methods.base import Method
 from damro_jax.methods.views import Edited, Outliers, View
+from damro_jax.support.errors import DamroError
 
 T = TypeVar("T")
 PACKAGE = "damro_jax."

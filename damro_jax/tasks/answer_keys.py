@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.records import Record, quoted
 
 PROMPT_KEYS = ("prompt", "question", "instruction", "query", "input")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.base import Answers, Question, Splits, Task
 from damro_jax.tasks.reader import Block, Reader
 from damro_jax.tasks.records import Problems, quoted

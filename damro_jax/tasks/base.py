@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from damro_jax.files import json_lines
+from damro_jax.support.files import json_lines
 
 
 class Question(NamedTuple):

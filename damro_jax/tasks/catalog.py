@@ -5,7 +5,7 @@ from inspect import signature
 from itertools import islice
 from typing import Any
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.base import Task
 from damro_jax.tasks.chair import load_chair
 from damro_jax.tasks.chair_answers import ChairReader

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName, as_path, digest
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path, digest
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Outcome, Question, Splits, Task, percent, ratio
 from damro_jax.tasks.coco import ImageId, image_id, true_objects

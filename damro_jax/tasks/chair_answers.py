@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from damro_jax.errors import DamroError
-from damro_jax.files import digest
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import digest
 from damro_jax.tasks.answer_keys import holds_prompts
 from damro_jax.tasks.base import Question, Splits, Task
 from damro_jax.tasks.chair import Chair, by_image, read_image_lists

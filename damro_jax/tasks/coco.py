@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName, as_path, digest, json_lines, read_json, write_file
-from damro_jax.paths import cache_dir
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path, digest, json_lines, read_json, write_file
+from damro_jax.support.paths import cache_dir
 from damro_jax.tasks import downloads
 from damro_jax.tasks.mentions import Lexicon
 from damro_jax.tasks.records import Problems, quoted

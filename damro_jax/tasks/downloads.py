@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from damro_jax.errors import DamroError
-from damro_jax.files import write_file
-from damro_jax.paths import cache_dir
-from damro_jax.progress import progress
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import write_file
+from damro_jax.support.paths import cache_dir
+from damro_jax.support.progress import progress
 
 RETRIES = 3
 TIMEOUT_SECONDS = 30

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.base import Question
 from damro_jax.tasks.coco import coco_number, image_id
 from damro_jax.tasks.questions import by_id, report_repeats

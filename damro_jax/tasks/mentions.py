@@ -6,8 +6,8 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName, as_path, read_text
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path, read_text
 from damro_jax.tasks import downloads
 
 LEMMATIZERS = ("plurals", "wordnet")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from damro_jax.errors import DamroError
-from damro_jax.files import digest, read_text
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import digest, read_text
 from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Question, Splits, YesNoTask, percent
 from damro_jax.tasks.records import Problems, Record, numbered_lines, quoted
 

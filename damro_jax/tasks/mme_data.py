@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName, as_path, write_file
-from damro_jax.progress import remark
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path, write_file
+from damro_jax.support.progress import remark
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Question, Splits
 from damro_jax.tasks.mme import (

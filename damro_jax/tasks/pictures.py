@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from damro_jax.errors import DamroError
-from damro_jax.progress import remark
+from damro_jax.support.errors import DamroError
+from damro_jax.support.progress import remark
 from damro_jax.tasks.records import quoted
 
 # Pillow knows these, but they are data, films or drawings.

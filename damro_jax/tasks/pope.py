@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName, digest
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, digest
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Column, Metrics, Question, YesNoTask, percent
 from damro_jax.tasks.questions import Files, question_files, read_splits

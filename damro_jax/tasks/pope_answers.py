@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.answer_keys import YES_OR_NO, is_our_row, mostly
 from damro_jax.tasks.base import Question, Splits, Task
 from damro_jax.tasks.matching import Pairs, check_ids, pair_by_content, pair_by_id

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from damro_jax.errors import DamroError
-from damro_jax.files import PathName
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Question, Splits, Task
 from damro_jax.tasks.matching import Pairs, pair_by_content

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from damro_jax.files import PathName, as_path, file_digest
+from damro_jax.support.files import PathName, as_path, file_digest
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import Question, Splits, Task
 from damro_jax.tasks.coco import ImageId, image_id

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.base import Question, Splits, Task
 from damro_jax.tasks.matching import Pairs
 from damro_jax.tasks.replies import AnswerSet, Reply

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from damro_jax.errors import DamroError
-from damro_jax.files import parse_json, read_text
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import parse_json, read_text
 
 T = TypeVar("T")
 S = TypeVar("S")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from damro_jax.errors import DamroError
+from damro_jax.support.errors import DamroError
 from damro_jax.tasks.answer_keys import PROMPT_KEYS, reply_key
 from damro_jax.tasks.base import Answer, Question
 from damro_jax.tasks.records import Problems, Record, as_record, read_records, yes_or_no

@@ -1,1 +1,0 @@
-"""What is made of answers and attention: statistics, comparisons and reports."""

@@ -1,0 +1,1 @@
+"""What a model attends to, for `damro inspect` and `damro study`."""

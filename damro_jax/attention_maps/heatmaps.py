@@ -1,0 +1,72 @@
+"""Attention maps laid over the picture."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import write_file
+
+if TYPE_CHECKING:
+    from damro_jax.attention_maps.inspection import Inspection
+
+SIDE = 672
+"""Of a saved map, in pixels: a whole number of cells for grids of 8, 16 and 24."""
+OUTLIER_COLOUR = "#22e0ff"
+
+
+@cache
+def palette() -> np.ndarray:
+    """RGBA bytes for 256 levels of attention, from none to a map's peak. The page paints with the same table."""
+    from matplotlib import colormaps
+
+    # On a linear scale a few outliers would leave everything else black.
+    strength = np.linspace(0, 1, 256) ** 0.5
+    colours = colormaps["inferno"](strength)
+    colours[:, 3] = 0.4 + 0.4 * strength
+    return (255 * colours).round().astype(np.uint8)
+
+
+def overlay(picture: Image.Image, attention: np.ndarray, outliers: list[int]) -> Image.Image:
+    """A [grid, grid] map over the picture in grey, with a frame around each outlier."""
+    levels = (255 * attention / (attention.max() or 1)).round().astype(int)
+    heat = Image.fromarray(palette()[levels]).resize((SIDE, SIDE), Image.Resampling.NEAREST)
+    painted = Image.alpha_composite(picture.convert("L").resize((SIDE, SIDE)).convert("RGBA"), heat).convert("RGB")
+    cell, draw = SIDE / len(attention), ImageDraw.Draw(painted)
+    for row, column in (divmod(index, len(attention)) for index in outliers):
+        corners = (column * cell, row * cell, (column + 1) * cell - 1, (row + 1) * cell - 1)
+        draw.rectangle(corners, outline=OUTLIER_COLOUR, width=3)
+    return painted
+
+
+def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
+    stream = BytesIO()
+    image.save(stream, kind, **options)
+    return stream.getvalue()
+
+
+def check_maps_folder(folder: Path) -> None:
+    """Maps of an earlier, longer answer would pass for this one's."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise DamroError(f"{folder}: already holds something; maps need a new or empty folder")
+
+
+def save_maps(inspection: "Inspection", folder: Path) -> None:
+    check_maps_folder(folder)
+    maps = {folder / "vision.png": inspection.vision_attention}
+    if inspection.checkpoint.processor.tokens_are_patches:
+        for name, answer in inspection.answers.items():
+            rows = answer.attention.reshape(-1, *inspection.vision_attention.shape)
+            maps |= {folder / name / f"{position:04d}.png": row for position, row in enumerate(rows)}
+
+    def save(path: Path) -> None:
+        painted = overlay(inspection.picture, maps[path], inspection.outlier_indices)
+        write_file(path, encoded(painted, "PNG", compress_level=1))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(save, maps))

@@ -1,0 +1,74 @@
+"""What the decoding loop keeps of each token for `inspect` and `study`."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from damro_jax.methods import Decoding, WholeImage
+from damro_jax.support.errors import DamroError
+
+if TYPE_CHECKING:
+    from damro_jax.checkpoint import Checkpoint
+    from damro_jax.engine.device.sampling import Observation
+
+OVERLAP_SIZES = 10
+"""H_1 to H_10."""
+SHARE_TOKENS = 3
+"""F counts the decoder's attention on the vision encoder's top three tokens."""
+CANDIDATES = 6
+
+
+def overlap_counts(saliency: Float[Array, " tokens"], attention: Float[Array, " tokens"]) -> Int[Array, " sizes"]:
+    """For i from 1 to 10, how many tokens are among the top i of both maps. H_i is that over i (Equation 2)."""
+    same = jax.lax.top_k(saliency, OVERLAP_SIZES)[1][:, None] == jax.lax.top_k(attention, OVERLAP_SIZES)[1]
+    return same.cumsum(0).cumsum(1).diagonal()
+
+
+def outlier_share(saliency: Float[Array, " tokens"], attention: Float[Array, " tokens"]) -> Float[Array, ""]:
+    """F (Equation 3). It is 0 where the image gets no attention at all."""
+    return jnp.nan_to_num(jnp.divide(attention[jax.lax.top_k(saliency, SHARE_TOKENS)[1]].sum(), attention.sum()))
+
+
+@dataclass(frozen=True)
+class ConsistencyProbe:
+    """Eleven numbers a token, so no attention map leaves the device."""
+
+    layer: int = -1
+
+    def __call__(self, observation: "Observation") -> dict[str, Array]:
+        return {
+            "overlap": overlap_counts(observation.saliency, observation.attention),
+            "share": outlier_share(observation.saliency, observation.attention),
+        }
+
+
+@dataclass(frozen=True)
+class DetailProbe:
+    """The attention map, and the candidates: the full branch's best first, then the final best, then the chosen."""
+
+    layer: int = -1
+
+    def __call__(self, observation: "Observation") -> dict[str, Array]:
+        best = [jax.lax.top_k(scores, CANDIDATES)[1] for scores in (observation.full, observation.logprobs)]
+        ids = jnp.concatenate([*best, observation.token[None]])
+        return {
+            "attention": observation.attention,
+            "candidates": ids,
+            "full": jax.nn.softmax(observation.full)[ids],
+            "negative": jax.nn.softmax(observation.negative)[ids],
+            "final": jnp.exp(observation.logprobs[ids]),
+        }
+
+
+def watched_layer(checkpoint: "Checkpoint", layer: int, decoding: Decoding) -> int:
+    """`layer`, counted from 0. Refuses a layer or a method that has no attention map over the picture."""
+    layers = checkpoint.processor.decoder.num_hidden_layers
+    if not isinstance(layer, Integral) or not -layers <= layer < layers:
+        raise DamroError(f"--layer must be a whole number from {-layers} to {layers - 1}, not {layer!r}")
+    if decoding.method.full() != WholeImage():
+        raise DamroError(f"--method {decoding.method.name} does not show the decoder the whole picture; choose another")
+    return int(layer) % layers

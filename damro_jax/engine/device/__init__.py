@@ -1,0 +1,1 @@
+"""The programs that JAX compiles: prefill, the decoding loop and the cache."""

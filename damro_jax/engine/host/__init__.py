@@ -1,0 +1,1 @@
+"""The Python side of the engine: jobs, the memory plan and the scheduler."""

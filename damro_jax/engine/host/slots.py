@@ -1,0 +1,117 @@
+"""The host's handle on a pool: which job is in which slot, and how far the ring has turned."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import ArrayLike
+
+from damro_jax.engine.device import pool as device
+from damro_jax.engine.device.decode import Log, Ring, advance
+from damro_jax.engine.device.sampling import Sampler
+from damro_jax.engine.host.plan import EXPECTED_STEPS, Plan
+from damro_jax.engine.host.running import RunningJob
+from damro_jax.nn.decoder import Decoder
+from damro_jax.nn.sharding import image_sharding
+
+# The most steps in one call of the loop.
+LOG_STEPS = 32
+# The pool shrinks, by this factor, once no more images will come and few enough slots are live.
+SHRINK = 4
+
+
+class Slots:
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+        self.plan, self.mesh = plan, mesh
+        self.ring, self.cursor = Ring(plan.tokens, plan.lanes, plan.cache_sizes[0]), 0
+        self.flights: list[list[RunningJob | None]] = [[None] * plan.slots for _ in range(plan.shards)]
+        self.pool: device.Pool
+
+    def _spread(self, values: ArrayLike) -> jax.Array:
+        return jax.device_put(np.ravel(values), image_sharding(self.mesh))
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        with jax.set_mesh(self.mesh), jax.profiler.TraceAnnotation(name):
+            yield
+
+    def live(self) -> list[tuple[int, RunningJob]]:
+        everyone = (flight for shard in self.flights for flight in shard)
+        return [(slot, flight) for slot, flight in enumerate(everyone) if flight]
+
+    @property
+    def size(self) -> int:
+        return len(self.flights[0])
+
+    @property
+    def has_room(self) -> bool:
+        return all(shard.count(None) >= self.plan.batch for shard in self.flights)
+
+    @property
+    def steps_left(self) -> int:
+        """Before the ring would overwrite the oldest job's first step."""
+        return self.ring.steps - max(flight.age for _, flight in self.live())
+
+    def admit(self, batch: device.Pool, flights: list[RunningJob]) -> int:
+        plan = self.plan
+        targets = [[slot for slot, flight in enumerate(shard) if not flight][: plan.batch] for shard in self.flights]
+        for number, flight in enumerate(flights):
+            self.flights[number % plan.shards][targets[number % plan.shards][number // plan.shards]] = flight
+        with self._stage("insert"):
+            if not hasattr(self, "pool"):
+                self.pool = device.empty_like(batch, self.size * plan.shards, self.ring.end, plan.wide_cache)
+            self.pool = device.insert(self.pool, batch, self._spread(targets))
+        return len(flights)
+
+    def advance(self, decoder: Decoder, sampler: Sampler, steps: int, until_free: int) -> Log:
+        limits = np.array([self.cursor, min(steps, self.steps_left, LOG_STEPS), until_free], np.int32)
+        with self._stage("decode"):
+            self.pool, log = advance(decoder, self.pool, *limits, sampler=sampler, ring=self.ring, log_steps=LOG_STEPS)
+        return log
+
+    def turn(self, steps: int) -> None:
+        """Count the steps that were run, and free the slots that they finished."""
+        self.cursor = (self.cursor + steps) % self.ring.steps
+        for _, flight in self.live():
+            flight.age += steps
+        self.flights = [
+            [flight if flight and flight.unfinished else None for flight in shard] for shard in self.flights
+        ]
+
+    def make_room(self, more_to_come: bool, outgrown: list[RunningJob]) -> None:
+        """A longer ring slows every slot, so a rare long answer is set aside for later instead."""
+        larger = next((rung for rung in self.plan.cache_sizes if rung > self.ring.steps), None)
+        rare = more_to_come and len(outgrown) < self.size * self.plan.shards // SHRINK
+        if larger and (larger <= EXPECTED_STEPS or not rare):
+            self._grow(larger)
+        else:
+            outgrown += self._evict()
+
+    def _grow(self, steps: int) -> None:
+        """Unroll the ring, oldest step first, into a longer one."""
+        old, new = self.ring, self.ring._replace(steps=steps)
+        with self._stage("resize"):
+            self.pool = device.lengthen(self.pool, self.cursor * old.lanes, new.start, new.end)
+        self.ring, self.cursor = new, old.steps
+
+    def _evict(self) -> list[RunningJob]:
+        """Give up the jobs that fill the ring."""
+        full = np.zeros(self.size * self.plan.shards, bool)
+        evicted = []
+        for slot, flight in self.live():
+            if flight.age >= self.ring.steps:
+                full[slot], self.flights[slot // self.size][slot % self.size] = True, None
+                evicted.append(flight)
+        with self._stage("resize"):
+            self.pool = self.pool._replace(rows=device.retire(self.pool.rows, self._spread(full)))
+        return evicted
+
+    def shrink(self) -> None:
+        size = self.size // SHRINK
+        if size and all(self.size - shard.count(None) <= size for shard in self.flights):
+            kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.flights]
+            self.flights = [[shard[slot] for slot in slots] for shard, slots in zip(self.flights, kept, strict=True)]
+            with self._stage("resize"):
+                self.pool = device.keep_slots(self.pool, self._spread(kept))

@@ -1,1 +1,0 @@
-"""Running a model over a task: the grid of methods, the run folder, several hosts, and the results."""

@@ -1,0 +1,1 @@
+"""What users hand to a model: pictures, prompts and settings."""

@@ -1,0 +1,1 @@
+"""The Flax modules that every family is built from."""

@@ -1,0 +1,178 @@
+"""The Llama decoder. It takes embeddings, positions and masks, never pixels. Axis letters are in `layers.py`."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from damro_jax.nn.attention import Block, attend_shared, attend_tree, take_tokens
+from damro_jax.nn.config import DecoderConfig
+from damro_jax.nn.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
+from damro_jax.nn.sharding import constrain, mesh_in_force, partition
+
+# The gate and up projections are interleaved in up to this many pieces: the most devices that split an MLP.
+MLP_UNITS = 8
+
+
+class KeyValues(NamedTuple):
+    keys: Float[Array, "B H N K"]
+    values: Float[Array, "B H N K"]
+
+    def constrained(self) -> "KeyValues":
+        return KeyValues(*(constrain(x, "images", "heads") for x in self))
+
+
+class Output(NamedTuple):
+    states: Float[Array, "B S D"]
+    cache: list[KeyValues]
+    attention: Float[Array, "B S N"] | None
+    """Of the watched layer, averaged over heads."""
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "B T half"]
+    sin: Float[Array, "B T half"]
+
+    def __call__(self, x: Float[Array, "B T H G K"]) -> Array:
+        cos, sin = self.cos[:, :, None, None], self.sin[:, :, None, None]
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+@jax.jit(static_argnums=(1, 2))
+def rotation_at(positions: Int[Array, "B T"], width: int, theta: float) -> Rotation:
+    frequencies = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / width)
+    angles = positions[..., None].astype(jnp.float32) * frequencies
+    return Rotation(jnp.cos(angles), jnp.sin(angles))
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        self.config = config
+        width, inner, heads = config.hidden_size, config.intermediate_size, config.kv_heads
+        query, key = config.num_attention_heads * config.head_width, heads * config.head_width
+        self.mlp_units = math.gcd(inner, MLP_UNITS)
+        self.attention_norm = RMSNorm(width, config.rms_norm_eps)
+        self.qkv = Linear(width, query, key, key, bias=config.attention_bias, axes=("heads", None), units=heads)
+        self.out = Linear(query, width, bias=config.attention_bias, axes=(None, "heads"), units=heads)
+        self.mlp_norm = RMSNorm(width, config.rms_norm_eps)
+        self.gate_up = Linear(width, inner, inner, bias=config.mlp_bias, axes=("mlp", None), units=self.mlp_units)
+        self.down = Linear(inner, width, bias=config.mlp_bias, axes=(None, "mlp"), units=self.mlp_units)
+
+    def _project(self, qkv: Linear, x: Array, rotate: Rotation) -> tuple[Array, Array, Array]:
+        heads = qkv(self.attention_norm(x)).reshape(*x.shape[:2], self.config.kv_heads, -1, self.config.head_width)
+        rotated = rotate(heads[..., :-1, :])
+        return rotated[..., :-1, :], rotated[..., -1, :].astype(qkv.dtype), heads[..., -1, :].astype(qkv.dtype)
+
+    def _finish(self, x: Array, attended: Array) -> Array:
+        x += self.out(attended.reshape(*x.shape[:2], -1))
+        gate, up = jnp.unstack(self.gate_up(self.mlp_norm(x)).reshape(*x.shape[:2], self.mlp_units, 2, -1), axis=3)
+        x += self.down((ACTIVATIONS[self.config.hidden_act](gate) * up).reshape(*x.shape[:2], -1))
+        return constrain(x, "images")
+
+    @jax.jit
+    @jax.named_scope("prefill_layer")
+    def prefill(self, x: Float[Array, "B T D"], rotate: Rotation, blocks: list[Block]) -> tuple[Array, KeyValues]:
+        queries, keys, values = self._project(self.qkv, x, rotate)
+        x = self._finish(x, attend_tree(queries, keys, values, blocks))
+        return x, KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
+
+    @jax.jit
+    @jax.named_scope("last_layer")
+    def prefill_leaves(
+        self, x: Float[Array, "B T D"], rotate: Rotation, leaves: Int[Array, "B S"], visible: Bool[Array, "B S T"]
+    ) -> tuple[Array, KeyValues, Array]:
+        """Keys and values for every token; queries, attention and the MLP for the leaves alone."""
+
+        def without_queries(rows: Array) -> Array:
+            by_head = rows.reshape(self.config.kv_heads, -1, self.config.head_width, *rows.shape[1:])
+            return by_head[:, -2:].reshape(-1, *rows.shape[1:])
+
+        _, keys, values = self._project(jax.tree.map(without_queries, self.qkv), x, rotate)
+        cache = KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
+        x, rotate = jax.tree.map(lambda tokens: take_tokens(tokens, leaves), (x, rotate))
+        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], cache.keys, cache.values, visible)
+        return self._finish(x, attended), cache, weights.mean(axis=(2, 3))
+
+    @jax.jit
+    @jax.named_scope("step_layer")
+    def step(
+        self, x: Float[Array, "B S D"], rotate: Rotation, cache: KeyValues, cursor: Array, visible: Bool[Array, "B S N"]
+    ) -> tuple[Array, KeyValues, Array]:
+        queries, *entries = self._project(self.qkv, x, rotate)
+        # One write index for all images keeps this an update in place; a mapped one would be a scatter.
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=cursor, axis=2)
+        cache = jax.tree.map(
+            lambda old, new: write(old, new.swapaxes(1, 2).astype(old.dtype)), cache, KeyValues(*entries)
+        )
+        attended, weights = attend_shared(queries, cache.keys, cache.values, visible)
+        return self._finish(x, attended), cache.constrained(), weights.mean(axis=(2, 3))
+
+
+class Head(nnx.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.unembedding = Linear(
+            config.hidden_size, config.vocab_size, bias=False, axes=("vocabulary", None), units=config.vocab_size
+        )
+
+    @jax.named_scope("logits")
+    def __call__(self, states: Float[Array, "B S D"]) -> Float[Array, "B S V"]:
+        logits = self.unembedding(self.norm(states), rounded=False)
+        if mesh_in_force():
+            # Or a split model would gather the whole matrix at every step, where gathering the logits is enough.
+            split = partition(("images", *[None] * (logits.ndim - 2), "vocabulary"), logits.shape[-1])
+            logits = jax.lax.with_sharding_constraint(logits, split)
+        return constrain(logits, "images")
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        self.config = config
+        self.embedding = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nnx.List([DecoderLayer(config) for _ in range(config.num_hidden_layers)])
+        self.head = Head(config)
+
+    def _rotation(self, positions: Array) -> Rotation:
+        return rotation_at(positions, self.config.head_width, self.config.rope_theta)
+
+    def prefill(
+        self,
+        x: Float[Array, "B T D"],
+        positions: Int[Array, "B T"],
+        blocks: list[Block],
+        leaves: Int[Array, "B S"],
+        visible: Bool[Array, "B S T"],
+        watch: int | None = None,
+    ) -> Output:
+        """Read a tree of prompts, and return the states at its leaves. Each layer is a call of one compiled program."""
+        rotate, cache, attention = self._rotation(positions), [], None
+        for index, layer in enumerate(self.layers[:-1]):
+            if index == watch:
+                attention = layer.prefill_leaves(x, rotate, leaves, visible)[2]
+            x, entries = layer.prefill(x, rotate, blocks)
+            cache.append(entries)
+        x, entries, last_attention = self.layers[-1].prefill_leaves(x, rotate, leaves, visible)
+        return Output(x, [*cache, entries], last_attention if watch == len(cache) else attention)
+
+    def step(
+        self,
+        tokens: Int[Array, "B S"],
+        positions: Int[Array, "B S"],
+        cache: list[KeyValues],
+        cursor: Array,
+        visible: Bool[Array, "B S N"],
+        watch: int | None = None,
+    ) -> Output:
+        """Read one more token on each branch, writing their keys and values side by side from `cursor` on."""
+        x, rotate, updated, attention = self.embedding(tokens), self._rotation(positions), [], None
+        for index, (layer, entries) in enumerate(zip(self.layers, cache, strict=True)):
+            x, entries, weights = layer.step(x, rotate, entries, cursor, visible)
+            updated.append(entries)
+            attention = weights if index == watch else attention
+        return Output(x, updated, attention)

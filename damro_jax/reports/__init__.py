@@ -1,0 +1,1 @@
+"""What is shown of answers: tables, comparisons, plots and the paper's report."""

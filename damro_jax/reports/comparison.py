@@ -1,0 +1,172 @@
+"""The paired difference between two sets of answers, and the questions behind it."""
+
+from collections import Counter
+from typing import Any
+
+from damro_jax.reports.sides import Side, answer_sets
+from damro_jax.reports.tables import Table, with_interval
+from damro_jax.runs.folder import IMAGES, changes
+from damro_jax.scoring.scores import INTERVALS, headline_columns, mark, score, shown_splits
+from damro_jax.support.files import read_json
+from damro_jax.tasks.answered import line_up
+from damro_jax.tasks.catalog import reader_for, reader_named
+from damro_jax.tasks.records import quoted
+
+SHOWN_CHARACTERS = 48
+
+
+class Comparison:
+    """B against A."""
+
+    def __init__(
+        self, first: Side, second: Side, *, task: str | None = None, answer_key: str | None = None, **options: Any
+    ) -> None:
+        """`options` say where the questions are and how to score. What they leave open is as in a run."""
+        self.sides = first, second
+        sets = answer_sets(self.sides, answer_key)
+        reader = reader_named(task) if task else reader_for(sets, options)
+        self._aligned = aligned = line_up(reader(options), sets)
+        self.task, self.task_name = aligned.task, reader.name
+        sides = dict(zip("ab", aligned.answers, strict=True))
+        self.scores = {}
+        if self.task.scored:
+            self.scores = score(self.task, {side: mark(self.task, answers) for side, answers in sides.items()})
+            self.scores["difference"] = self.scores["b"] - self.scores["a"]
+        self.disagreements = self._disagreements()
+        texts = ([answer.text.strip() for split in side.values() for answer in split] for side in aligned.answers)
+        self.other_texts = sum(a != b for a, b in zip(*texts, strict=True))
+        partial = ["Only what both sides answer is compared."] if aligned.gaps else []
+        self.caveats = [
+            *aligned.gaps,
+            *partial,
+            *aligned.notes,
+            *(f"{side.upper()}: {text}" for side, answers in sides.items() for text in self.task.warnings(answers)),
+            *self._other_images(),
+            *self._other_prompts(),
+            *self._other_settings(),
+        ]
+
+    def _disagreements(self) -> list[dict[str, Any]]:
+        found = []
+        for split, asked in self.task.splits.items():
+            for question, *answers in zip(asked, *(side[split] for side in self._aligned.answers), strict=True):
+                a, b = (self.task.outcome(question, answer) for answer in answers)
+                if a.gist != b.gist:
+                    found.append(
+                        {"split": split, "id": question.id, "image": question.image, "question": question.text}
+                        | {"label": question.label, "a": a.gist, "b": b.gist}
+                        | {"change": "other" if a.right == b.right else "fixed" if b.right else "broken"}
+                        | {"a_text": answers[0].text, "b_text": answers[1].text}
+                    )
+        return found
+
+    def changes_by_label(self) -> dict[str, dict[str, int]]:
+        """How many answers B has right that A has wrong, and the reverse. A caption is right if it invents nothing."""
+        asked = Counter(question.label for question in self.task.questions)
+        changed = Counter((found["label"], found["change"]) for found in self.disagreements)
+        return {
+            label or "all": {
+                "answers": asked[label],
+                "fixed": changed[label, "fixed"],
+                "broken": changed[label, "broken"],
+            }
+            for label in sorted(asked, reverse=True)
+        }
+
+    def _other_images(self) -> list[str]:
+        if not all(side.run for side in self.sides):
+            return []
+        first, second = (dict(read_json(side.run_folder / IMAGES)) for side in self.sides)
+        changed = [name for name in first if second.get(name, first[name]) != first[name]]
+        return [f"The data differ: images of the same name are not the same: {quoted(changed)}."] if changed else []
+
+    def _other_prompts(self) -> list[str]:
+        first, second = (self._prompt(number) for number in range(2))
+        return [f"The prompts differ: {first!r} in A, {second!r} in B."] if first and second and first != second else []
+
+    def _prompt(self, number: int) -> str | None:
+        """Another tool's file shows its prompt only where that holds more than the question."""
+        if run := self.sides[number].run:
+            return run["settings"]["prompt"]
+        prompt = self._aligned.samples[number].question.text
+        if not any(question.text for question in self.task.questions):
+            return prompt
+        for question in self.task.questions:
+            if question.text and question.text in prompt and question.text != prompt:
+                return prompt.replace(question.text, "{question}")
+        return None
+
+    def _other_settings(self) -> list[str]:
+        first, second = self.sides
+        if not (first.run and second.run):
+            return self._unrecorded_settings()
+        model = [
+            "other weights" if name == "checkpoint" else f"{name} {a} and {b}"
+            for name, a, b in changes(first.run["settings"]["model"], second.run["settings"]["model"])
+        ]
+        # A setting that only one method has goes without saying.
+        decoding = [
+            f"{name} {a} and {b}" for name, a, b in changes(first.decoding, second.decoding) if None not in (a, b)
+        ]
+        parts = {"model": model, "decoding": decoding}
+        return [f"The {part} differs: {'; '.join(listed)}." for part, listed in parts.items() if listed]
+
+    def _unrecorded_settings(self) -> list[str]:
+        unknown = " or ".join(letter for letter, side in zip("AB", self.sides, strict=True) if not side.run)
+        found = [f"No run.json goes with {unknown}, so decoding and prompts may differ unseen."]
+        models = [sample.record.fields.get("model_id") for sample in self._aligned.samples]
+        if all(models) and models[0] != models[1]:
+            found.append(f"The model names differ: {quoted(models[0])} in A, {quoted(models[1])} in B.")
+        return found
+
+    def _scoring(self) -> dict[str, str]:
+        return {name: value for name, value in self.task.scoring().items() if isinstance(value, str)}
+
+    def as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"task": self.task_name, "files": [str(side.path) for side in self.sides]}
+        found |= {name: scores.intervals() for name, scores in self.scores.items()}
+        found |= {"by_label": self.changes_by_label()} if self.scores else {}
+        found |= {"answers": len(self.task.questions), "texts_differ": self.other_texts}
+        found |= {"labels_differ": len(self.disagreements), "scoring": self._scoring()} if self.scores else {}
+        return found | {"caveats": self.caveats, "disagreements": self.disagreements}
+
+    def tables(self, shown: int) -> list[Table]:
+        notes = [*(f"{letter} is {side.path}" for letter, side in zip("AB", self.sides, strict=True)), *self.caveats]
+        if not self.scores:
+            hint = "These answers have no score. `damro judge` rates them, and --task scores them as a benchmark's."
+            return [self._disagreements_table(shown, [*notes, hint])]
+        rows = [[label, *map(str, counts.values())] for label, counts in self.changes_by_label().items()]
+        changed = Table("Answers that B fixes and breaks", ["label", "answers", "fixed", "broken"], rows)
+        return [
+            self._scores_table([self.task.legend(), INTERVALS, *notes]),
+            changed,
+            self._disagreements_table(shown, []),
+        ]
+
+    def _scores_table(self, notes: list[str]) -> Table:
+        """The headline for each split, and every metric for the whole."""
+        a, b, difference = (scores.estimates for scores in self.scores.values())
+        splits, rows = shown_splits(self.task), []
+        for split in splits:
+            for metric, heading, decimals in self.task.columns if split == splits[-1] else headline_columns(self.task):
+                values = (f"{side[split][metric].value:.{decimals}f}" for side in (a, b))
+                rows.append([split, heading, *values, with_interval(difference[split][metric], decimals, signed=True)])
+        return Table(f"{self.task.title}: B against A", ["split", "metric", "A", "B", "B - A"], rows, notes, labels=2)
+
+    def _disagreements_table(self, shown: int, notes: list[str]) -> Table:
+        listed = self.disagreements[:shown]
+        keys = [
+            key for key in ("split", "id", "image", "question", "label", "a", "b") if any(row[key] for row in listed)
+        ]
+        rows = [[_clipped(str(row[key])) for key in keys] for row in listed]
+        total = len(self.task.questions)
+        title = f"They disagree on {len(self.disagreements)} of {total} {self.task.gist_name}"
+        title += f", and {self.other_texts} of {total} texts differ" if self.scores else ""
+        more = ["--show N lists more, and --json all."] if len(listed) < len(self.disagreements) else []
+        return Table(
+            title, [key.upper() if len(key) == 1 else key for key in keys], rows, more + notes, labels=len(keys)
+        )
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= SHOWN_CHARACTERS else text[: SHOWN_CHARACTERS - 3] + "..."

@@ -1,0 +1,171 @@
+"""Each pair of answers is judged in both orders, since judges favour a position."""
+
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from damro_jax.inputs.pictures import image_size
+from damro_jax.reports.sides import Side, answer_sets
+from damro_jax.reports.tables import Table
+from damro_jax.scoring.judge_client import Endpoint, JudgeReply
+from damro_jax.scoring.judge_instructions import CRITERIA, REFUSAL, fill, read_marks
+from damro_jax.scoring.scores import INTERVALS, score
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path
+from damro_jax.support.progress import progress
+from damro_jax.tasks import published
+from damro_jax.tasks.answered import Answered, line_up
+from damro_jax.tasks.base import Column, Metrics, Question, Task, ratio
+from damro_jax.tasks.prompts import CustomReader
+from damro_jax.tasks.questions import ImageFinder
+from damro_jax.tasks.records import Problems, quoted
+
+UNSCORED = ("refused", "unreadable", "rejected")
+QA90_SIZE = 90
+
+
+@dataclass
+class Ratings(Task):
+    name = "judge"
+    title = "Judged out of 10"
+    columns = tuple(Column(criterion, criterion) for criterion in CRITERIA)
+    headline = CRITERIA
+
+    def metrics(self, sums: np.ndarray) -> Metrics:
+        return {criterion: ratio(sums[..., n], sums[..., 0]) for n, criterion in enumerate(CRITERIA, 1)}
+
+
+class Case(NamedTuple):
+    question: Question
+    a: str
+    b: str
+
+
+def read_cases(
+    sides: tuple[Side, Side], images: PathName | None, answer_key: str | None
+) -> tuple[list[Case], list[str]]:
+    """The pairs of answers, and notes on them. Both sides must answer the same questions."""
+    sets, problems = answer_sets(sides, answer_key), Problems()
+    aligned = line_up(CustomReader({}), sets)
+    questions = aligned.task.questions
+    if aligned.gaps:
+        raise DamroError(f"{sides[0].path} and {sides[1].path} must answer the same questions. {aligned.gaps[0]}")
+    for question in questions:
+        # The picture is uploaded, so a file from elsewhere must not be able to name any picture on the disk.
+        name = PureWindowsPath(question.image)
+        if not question.image or name.anchor or ".." in name.parts:
+            problems.add(f"{question.where}: 'image' must name a file inside --images, not {quoted(question.image)}")
+    problems.check()
+    finder = ImageFinder(problems)
+    questions = finder.locate(questions, as_path(images) if images else None, sets[0].files[0].parent)
+    problems.check()
+    finder.fetch()
+    problems.each(image_size, {question.path for question in questions})
+    problems.check()
+    texts = ([answer.text for split in side.values() for answer in split] for side in aligned.answers)
+    return list(map(Case, questions, *texts)), _notes(sides, aligned)
+
+
+def _notes(sides: Sequence[Side], aligned: Answered) -> list[str]:
+    notes, rows = [], [sample.record for sample in aligned.samples]
+    for letter, side, row in zip("AB", sides, rows, strict=True):
+        references = row.key("instruction") and row.key("type") and not row.key("model_id", "prompt")
+        notes.append(f"{letter} is {side.path}" + (", which looks like QA90's reference answers" if references else ""))
+    for family, (original, damro) in published.JUDGED.items():
+        if len(aligned.task.questions) == QA90_SIZE and all(
+            published.is_paper_model(str(row.fields.get("model_id")), family) for row in rows
+        ):
+            notes.append(
+                f"The paper's GPT-4V gave {published.MODELS[family]} {original} plain, and {damro} with DAMRO."
+            )
+    return notes
+
+
+def hear(cases: Sequence[Case], template: str, endpoint: Endpoint, workers: int) -> list[tuple[JudgeReply, JudgeReply]]:
+    """For each case, the rulings with A first and with B first."""
+    requests = [(q.path, fill(template, q.text, *order)) for q, a, b in cases for order in ((a, b), (b, a))]
+    places = [endpoint.place(*request) for request in requests]
+    rulings = {place: ruling for place in places if (ruling := endpoint.cached(place))}
+    if unheard := {place: request for place, request in zip(places, requests, strict=True) if place not in rulings}:
+        rulings |= _ask(unheard, endpoint, workers, len(rulings))
+    return [(rulings[first], rulings[second]) for first, second in zip(places[::2], places[1::2], strict=True)]
+
+
+def _ask(
+    requests: dict[Path, tuple[str, str]], endpoint: Endpoint, workers: int, cached: int
+) -> dict[Path, JudgeReply]:
+    with (
+        endpoint.client,
+        ThreadPoolExecutor(workers) as pool,
+        progress("judge", len(requests) + cached, "replies", cached) as bar,
+    ):
+        jobs = {pool.submit(endpoint.ask, *request, place): place for place, request in requests.items()}
+        try:
+            for job in as_completed(jobs):
+                job.result()
+                bar.update()
+        except DamroError as error:
+            raise DamroError(f"{error}; replies so far are cached, so the same command goes on from here") from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return {place: job.result() for job, place in jobs.items()}
+
+
+def status(ruling: JudgeReply) -> str:
+    if ruling.rejected or ruling.refused:
+        return "rejected" if ruling.rejected else "refused"
+    return "scored" if read_marks(ruling.text) else "refused" if REFUSAL.search(ruling.text) else "unreadable"
+
+
+class Verdict:
+    """A question counts only if both of its replies can be scored; one order alone would bring the bias back."""
+
+    def __init__(self, cases: Sequence[Case], rulings: Sequence[tuple[JudgeReply, JudgeReply]]) -> None:
+        self._cases, self._rulings = cases, rulings
+        self.replies = Counter(status(ruling) for pair in rulings for ruling in pair)
+        kept = [n for n, pair in enumerate(rulings) if {*map(status, pair)} == {"scored"}]
+        if not kept:
+            example = next(ruling.text for pair in rulings for ruling in pair if status(ruling) != "scored")
+            raise DamroError(f"no question could be scored ({self._unscored()}); one reply was {quoted(example, 200)}")
+        self.scored = len(kept)
+        # [questions, order, criterion, side]
+        marks = np.array([[read_marks(ruling.text) for ruling in rulings[n]] for n in kept])
+        marks[:, 1] = marks[:, 1, :, ::-1].copy()
+        leads = np.sign(marks[..., 0] - marks[..., 1])
+        self.reversals = int((leads[:, 0] * leads[:, 1] < 0).any(-1).sum())
+        self._task = Ratings({"all": [cases[n].question for n in kept]})
+        by_side = {side: np.c_[np.ones(len(kept)), marks[..., n].mean(1)] for n, side in enumerate("ab")}
+        self.scores = score(self._task, {side: {"all": found} for side, found in by_side.items()})
+        self.scores["difference"] = self.scores["b"] - self.scores["a"]
+
+    def _unscored(self) -> str:
+        return ", ".join(f"{self.replies[kind]} {kind}" for kind in UNSCORED)
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {"questions": len(self._cases), "scored": self.scored, "reversals": self.reversals}
+        found = {name: scores.intervals()["all"] for name, scores in self.scores.items()}
+        return found | counts | {kind: self.replies[kind] for kind in UNSCORED}
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each reply."""
+        return [
+            {"id": case.question.id, "image": case.question.image, "prompt": case.question.text, "order": order}
+            | {"status": status(ruling), "reply": ruling.text}
+            | (marks._asdict() if status(ruling) == "scored" and (marks := read_marks(ruling.text)) else {})
+            for case, pair in zip(self._cases, self._rulings, strict=True)
+            for order, ruling in zip(("ab", "ba"), pair, strict=True)
+        ]
+
+    def table(self, notes: list[str]) -> Table:
+        rows = [
+            [label, *(scores.cell("all", column, signed=label == "B - A") for column in self._task.columns)]
+            for label, scores in zip(("A", "B", "B - A"), self.scores.values(), strict=True)
+        ]
+        counts = f"{self.scored} of {len(self._cases)} questions were scored. Replies not scored: {self._unscored()}."
+        reversals = f"On {self.reversals} of them, swapping the answers reversed a preference."
+        return Table(self._task.title, ["", *CRITERIA], rows, [*notes, counts, reversals, INTERVALS])

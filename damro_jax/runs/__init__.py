@@ -1,0 +1,1 @@
+"""Running a model over a task: the grid of methods, the run folder and several hosts."""

@@ -1,0 +1,198 @@
+"""One evaluation from start to end: check, resume, answer, score."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from damro_jax.engine.host.checks import CheckedRequests, shapes_of
+from damro_jax.inputs.pictures import image_size
+from damro_jax.inputs.settings import require
+from damro_jax.reports.results import OUTPUTS, Evaluation
+from damro_jax.runs.fingerprints import Fingerprints, differences, method_fingerprint
+from damro_jax.runs.folder import IMAGES, RunFolder, changes, describe_change
+from damro_jax.runs.grid import Methods, Variant, make_variants
+from damro_jax.runs.hosts import Hosts, join
+from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
+from damro_jax.runs.work import Entry, Lengths, Work, entry_for
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import PathName, as_path, digest, read_json, write_json
+from damro_jax.support.progress import progress, remark
+from damro_jax.tasks.base import Task, YesNoTask
+from damro_jax.tasks.catalog import data_options, load_task
+from damro_jax.tasks.records import Problems, quoted
+
+if TYPE_CHECKING:
+    from damro_jax.model import Model
+
+DEFAULT_METHODS = ("original", "damro")
+
+
+def run_evaluation(
+    model: "Model | PathName",
+    task: str | Task,
+    out: PathName,
+    *,
+    method: Methods = DEFAULT_METHODS,
+    controls: bool = False,
+    expected_only: bool = False,
+    batch_size: int | None = None,
+    lengths: Lengths = None,
+    distributed: bool = False,
+    **options: Any,
+) -> Evaluation:
+    """Do what `damro evaluate TASK` does, with its options as keywords.
+
+    `model` is a loaded Model or a name. `method` takes names or Method objects. `alpha`, `beta`, `outliers` and `seed`
+    take a value or a list. `lengths` fixes the number of tokens in every answer, or in each question's, for timing
+    random weights. With `distributed`, the result is empty on every host but the first.
+    """
+
+    def take(names: Any) -> dict[str, Any]:
+        return {name: options.pop(name) for name in names if name in options}
+
+    with join(distributed) as hosts:
+        subject = LazyModel(model, **take([*MODEL_OPTIONS, "paper_model"]))
+        task = load_task(task, take(data_options(task))) if isinstance(task, str) else task
+        run = Run(subject, task, method, options, controls=controls, expected_only=expected_only, lengths=lengths)
+        return run.complete(out, hosts, batch_size)
+
+
+class Run:
+    """Making one checks everything that can be checked without the model's weights."""
+
+    def __init__(
+        self,
+        subject: LazyModel,
+        task: Task,
+        methods: Methods,
+        decoding: dict[str, Any],
+        *,
+        controls: bool = False,
+        expected_only: bool = False,
+        lengths: Lengths = None,
+    ) -> None:
+        if expected_only and not isinstance(task, YesNoTask):
+            raise DamroError(f"--expected-only is for yes-or-no tasks, and {task.name} is not one")
+        checkpoint = subject.checkpoint
+        defaults = checkpoint.defaults(task.defaults_for)
+        self.subject, self.task, self.controls, self.expected_only = subject, task, controls, expected_only
+        self.variants: list[Variant] = make_variants(
+            methods, decoding, defaults, controls=controls, expected_only=expected_only
+        )
+        family = checkpoint.family.name
+        self.work = Work(task, family, len(self.variants), None if expected_only else lengths)
+        self.checked = self._check()
+        self.settings: dict[str, Any] = {
+            "task": task.name,
+            "prompt": task.prompt(task.questions[0]._replace(text="{question}"), family),
+            "questions": self.work.digest,
+            "model": subject.settings(),
+            "expected_only": expected_only,
+            "methods": {variant.name: variant.settings() for variant in self.variants},
+            # The journal names a method by its place.
+            "method_order": [variant.name for variant in self.variants],
+        }
+
+    def fingerprints(self) -> Fingerprints:
+        shapes, weights = shapes_of(self.checked.processor), self.subject.weights_digest()
+        methods = {variant.name: method_fingerprint(variant.decoding, shapes) for variant in self.variants}
+        return {"methods": methods} | ({"weights": weights} if weights else {})
+
+    def _check(self) -> CheckedRequests:
+        try:
+            return self.subject.checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
+        except DamroError:
+            # That check stops at the first broken image, and the user needs all of them.
+            problems = Problems()
+            problems.each(image_size, dict.fromkeys(request.image for request in self.work.requests))
+            problems.check()
+            raise
+
+    def complete(self, out: PathName, hosts: Hosts, batch_size: int | None = None) -> Evaluation:
+        require("batch_size", batch_size, 1, whole=True)
+        with ExitStack() as stack:
+            folder = stack.enter_context(self._folder(out)) if hosts.index == 0 else None
+            if folder:
+                self._recall(folder)
+            done = self._agree(hosts)
+            if not done.all():
+                about = self.subject.environment(hosts.count)
+                entries = hosts.gather(self._answer(done, hosts, batch_size))
+                if folder:
+                    # Weights from the hub are here by now, and can be told apart from others.
+                    self._match_fingerprints(folder)
+                    folder.describe(**about, batch_size=batch_size)
+                    self._keep(entries, folder, done)
+            elif folder:
+                remark(f"{folder.path} holds every answer already")
+            if folder is None:
+                return Evaluation(self, as_path(out), {})
+            folder.describe(scoring=self.task.scoring())
+            answers = {variant.name: self.work.answers(n) for n, variant in enumerate(self.variants)}
+            evaluation = Evaluation(self, folder.path, answers)
+            evaluation.save()
+            return evaluation
+
+    def _folder(self, out: PathName) -> RunFolder:
+        return RunFolder(out, self.settings, {"model": self.subject.checkpoint.name}, (IMAGES, *OUTPUTS))
+
+    def _match_fingerprints(self, folder: RunFolder) -> None:
+        recorded, found = folder.record.get("fingerprints", {}), self.fingerprints()
+        for difference in differences(recorded, found) if folder.entries else ():
+            raise DamroError(f"{folder.path}: holds another run's answers: {difference}; choose another folder")
+        if folder.entries and not recorded:
+            remark(
+                f"{folder.path} is from a release that only sampled the weights and did not record methods' code; "
+                "they are taken to be the same, and are checked in full from now on"
+            )
+        folder.describe(fingerprints=recorded | found)
+
+    def _recall(self, folder: RunFolder) -> None:
+        self._match_fingerprints(folder)
+        for entry in folder.entries:
+            self.work.record(entry)
+        # An image may be mended or replaced for as long as nothing has been answered about it.
+        if folder.entries and (changed := self.work.changed_images(read_json(folder.path / IMAGES))):
+            raise DamroError(
+                f"{folder.path}: holds answers about other images ({quoted(changed)}); choose another folder"
+            )
+        write_json(folder.path / IMAGES, self.work.image_digests)
+        sizes = {split: len(asked) for split, asked in self.task.splits.items()}
+        folder.describe(data={"files": self.task.files, "images": digest(self.work.image_digests), "questions": sizes})
+
+    def _agree(self, hosts: Hosts) -> np.ndarray:
+        """What host 0 has already, once it is clear that this host was asked for the same run."""
+        done = self.work.done()
+        if hosts.count == 1:
+            return done
+        mine = self.settings | {"images": digest(self.work.image_digests)}
+        my_prints, packed = self.fingerprints(), base64.b64encode(np.packbits(done).tobytes()).decode()
+        theirs, their_prints, packed = hosts.broadcast([mine, my_prints, packed])
+        for difference in (*starmap(describe_change, changes(theirs, mine)), *differences(their_prints, my_prints)):
+            raise DamroError(f"this host's run is not host 0's: {difference}")
+        bits = np.unpackbits(np.frombuffer(base64.b64decode(packed), np.uint8), count=done.size)
+        return bits.reshape(done.shape).astype(bool)
+
+    def _answer(self, done: np.ndarray, hosts: Hosts, batch_size: int | None) -> Iterator[Entry]:
+        wanted = self.work.share(done, hosts.index, hosts.count)
+        if wanted == []:
+            return
+        for result in self.subject.model.answer(
+            self.checked,
+            wanted=wanted,
+            short=isinstance(self.task, YesNoTask),
+            batch_size=batch_size,
+            lengths=self.work.lengths,
+        ):
+            yield entry_for(*result)
+
+    def _keep(self, entries: Iterator[Entry], folder: RunFolder, done: np.ndarray) -> None:
+        with progress(self.task.title, done.size, "answers", int(done.sum())) as bar:
+            for entry in entries:
+                folder.append(entry)
+                self.work.record(entry)
+                bar.update()

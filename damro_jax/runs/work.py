@@ -1,0 +1,81 @@
+"""A task's questions as distinct requests, and what has been answered so far."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from damro_jax.inputs.requests import Request, Result
+from damro_jax.support.errors import DamroError
+from damro_jax.support.files import digest, file_digest
+from damro_jax.tasks.base import Answer, Answers, Task
+
+Lengths = int | Sequence[int] | np.ndarray | None
+Entry = Sequence[Any]
+"""A journal's entry: the request, the variant, and the fields of the Answer."""
+
+
+def entry_for(request: int, variant: int, result: Result) -> Entry:
+    yes, no = result.yes_no
+    return int(request), int(variant), result.text, result.stop_reason, len(result.token_ids), float(yes), float(no)
+
+
+class Work:
+    def __init__(self, task: Task, family: str, variants: int, lengths: Lengths = None) -> None:
+        questions, numbers = task.questions, dict[tuple[str, str, Any], int]()
+        keys = zip(questions, _per_question(lengths, len(questions)), strict=True)
+        places = (numbers.setdefault((q.path, task.prompt(q, family), length), len(numbers)) for q, length in keys)
+        self._places = {split: [next(places) for _ in asked] for split, asked in task.splits.items()}
+        self.requests = [Request(path, prompt) for path, prompt, _ in numbers]
+        self.lengths = None if lengths is None else [length for _, _, length in numbers]
+
+        names = {question.path: question.image for question in questions}
+        image_numbers = {path: number for number, path in enumerate(names)}
+        self._images = np.array([image_numbers[path] for path, _, _ in numbers])
+        self._names = names
+        rows = [(task.recorded_id(question), question.image, question.label) for question in questions]
+        self.digest = digest([list(self._places.items()), rows, [key[1:] for key in numbers]])
+        """Changes with the questions, their order and their prompts, but not with where the files lie."""
+
+        self._answers: list[list[Any]] = [[None] * len(self.requests) for _ in range(variants)]
+
+    @cached_property
+    def image_digests(self) -> list[list[str]]:
+        """Each image's name and SHA-256."""
+        with ThreadPoolExecutor(4) as pool:
+            digests = pool.map(file_digest, map(Path, self._names))
+            return [list(pair) for pair in zip(self._names.values(), digests, strict=True)]
+
+    def record(self, entry: Entry) -> None:
+        self._answers[entry[1]][entry[0]] = Answer(*entry[2:])
+
+    def done(self) -> np.ndarray:
+        """[requests, variants]"""
+        return np.array([[answer is not None for answer in answers] for answers in self._answers]).T
+
+    def share(self, done: np.ndarray, host: int, hosts: int) -> list[tuple[int, int]] | None:
+        """A host's (request, variant) pairs, or None for all there are. Unfinished images are dealt out in turn."""
+        images = np.unique(self._images[~done.all(1)])[host::hosts]
+        wanted = ~done & np.isin(self._images, images)[:, None]
+        return None if wanted.all() else [(request, variant) for request, variant in np.argwhere(wanted).tolist()]
+
+    def changed_images(self, earlier: list[list[str]]) -> list[str]:
+        """Those that have answers already, but are not what they were."""
+        answered = np.unique(self._images[self.done().any(1)])
+        return [self.image_digests[n][0] for n in answered if self.image_digests[n] not in earlier[n : n + 1]]
+
+    def answers(self, variant: int) -> Answers:
+        return {split: [self._answers[variant][place] for place in places] for split, places in self._places.items()}
+
+
+def _per_question(lengths: Any, count: int) -> list[int | None]:
+    if lengths is None:
+        return [None] * count
+    listed = list(lengths) if np.ndim(lengths) else [lengths] * count
+    if len(listed) != count or not all(isinstance(length, Integral) and int(length) > 0 for length in listed):
+        raise DamroError(f"lengths must be a positive whole number, or one for each of the {count} questions")
+    return list(map(int, listed))

@@ -1,0 +1,1 @@
+"""From answers to numbers: scores, their intervals and the judge's client."""
