@@ -17,6 +17,7 @@ from benchmarks.tuned import Tuned
 from benchmarks.weights import odd_noise, recipe
 from convert.layout import hub_name, skeleton
 from convert.reference import Reference
+from convert.references import open_reference
 from damro_jax.support.errors import DamroError
 
 # In the order in which they must run: the tuned ones change the model.
@@ -47,7 +48,7 @@ def load(subject: Subject, device: str) -> Reference:
         model.load_state_dict(weights, assign=True)
     else:
         model = AutoModelForImageTextToText.from_pretrained(subject.source, dtype=dtype)
-    return Reference(subject.source, tiles=subject.family != "smolvlm", model=model.to(device))
+    return open_reference(subject.source, tiles=subject.family != "smolvlm", model=model.to(device))
 
 
 @torch.no_grad()
@@ -56,7 +57,7 @@ def time_baselines(subject: Subject, job: Job, samples: dict[str, int], device: 
     if device == "cuda" and not torch.cuda.is_available():
         raise DamroError("this PyTorch cannot use the GPU; install a CUDA build, or pass --baselines none")
     reference = load(subject, device)
-    rule = Rule(outliers=10 if subject.family.startswith("llava") else 4)
+    rule = Rule(outliers=4 if subject.family in ("instructblip", "smolvlm") else 10)
     timings = []
     for name in (name for name in BASELINES if name in samples):
         baseline, sample = BASELINES[name](reference, rule), job.first(samples[name])

@@ -25,6 +25,21 @@ SMOLVLM_CHAT = (
     "{% for part in turn['content'] %}{{ '<image>' if part['type'] == 'image' else part['text'] }}{% endfor %}"
     "<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+MISTRAL_CHAT = (
+    "{% for turn in messages %}{% set parts = turn['content'] %}{% if turn['role'] == 'user' %}[INST] "
+    "{% for part in parts if part['type'] == 'image' %}{{ '<image>\n' }}{% endfor %}"
+    "{% for part in parts if part['type'] == 'text' %}{{ part['text'] }}{% endfor %} [/INST]"
+    "{% elif turn['role'] == 'system' %}{{ '<<SYS>>\n' ~ parts[0]['text'] ~ '\n<</SYS>>\n\n' }}"
+    "{% else %}{{ ' ' ~ parts[0]['text'] ~ '</s> ' }}{% endif %}{% endfor %}"
+)
+QWEN_CHAT = (
+    "{% for turn in messages %}<|im_start|>{{ turn['role'] }}\n{% for part in turn['content'] %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part['type'] == 'image' else part['text'] }}{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+QWEN_SYSTEM = (
+    "{% if messages[0]['role'] != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -52,15 +67,21 @@ class Shape:
     key_value_heads: int
     vision: Stack
     image_size: int
+    """A tile's side; for Qwen, the side of the largest square picture."""
     patch_size: int
     words: int
     """Tokens before the added ones. The embedding table has 64 more rows."""
     qformer: Stack | None = None
     dtype: str = "float16"
+    tied: bool = False
+    """Whether the output head is the embedding table."""
+    head_width: int | None = None
+    rope_theta: float = 1e6
+    """With `head_width`: for the families that have one of their own."""
 
-    def text_config(self, **more: Any) -> Json:
+    def text_config(self, model_type: str = "llama", **more: Any) -> Json:
         return self.decoder.config(
-            model_type="llama", num_key_value_heads=self.key_value_heads, vocab_size=self.words + 64, **more
+            model_type=model_type, num_key_value_heads=self.key_value_heads, vocab_size=self.words + 64, **more
         )
 
     def vision_config(self, model_type: str) -> Json:
@@ -128,6 +149,14 @@ def llava_next_files(shape: Shape) -> Json:
     }
     files["preprocessor_config.json"] |= pinpoints | {"image_processor_type": "LlavaNextImageProcessor", "do_pad": True}
     files["processor_config.json"]["processor_class"] = "LlavaNextProcessor"
+    return files
+
+
+def llava_next_mistral_files(shape: Shape) -> Json:
+    files: Json = llava_next_files(shape) | {"chat_template.json": {"chat_template": MISTRAL_CHAT}}
+    files["config.json"]["text_config"] = shape.text_config(
+        "mistral", max_position_embeddings=32768, rms_norm_eps=1e-5, rope_theta=shape.rope_theta, sliding_window=None
+    )
     return files
 
 
@@ -210,17 +239,93 @@ def smolvlm_files(shape: Shape) -> Json:
     }
 
 
+def qwen_files(shape: Shape, chat: str, pixels: Json, **vision: Any) -> Json:
+    """What the two Qwen families have in common."""
+    ids = {name.strip("<|>"): shape.words + number for number, name in enumerate(vocabulary.QWEN_SPECIALS)}
+    patches = {"patch_size": shape.patch_size, "temporal_patch_size": 2}
+    vision |= patches | {"spatial_merge_size": 2, "out_hidden_size": shape.decoder.width}
+    vision |= {"depth": shape.vision.layers, "num_heads": shape.vision.heads}
+    vision |= {"hidden_size": shape.vision.width, "intermediate_size": shape.vision.mlp}
+    return {
+        "config.json": {
+            "image_token_id": ids["image_pad"],
+            "video_token_id": ids["video_pad"],
+            "vision_start_token_id": ids["vision_start"],
+            "vision_end_token_id": ids["vision_end"],
+            "vision_config": vision,
+        },
+        "generation_config.json": {
+            "eos_token_id": [ids["im_end"], ids["endoftext"]],
+            "pad_token_id": ids["endoftext"],
+            "do_sample": True,
+            "top_k": 1,
+            "repetition_penalty": 1.05,
+        },
+        "preprocessor_config.json": pixels
+        | patches
+        | {"image_processor_type": "Qwen2VLImageProcessor", "merge_size": 2},
+        "chat_template.json": {"chat_template": chat},
+        "tokenizer.json": vocabulary.qwen_tokenizer(shape.words).to_str(),
+        "tokenizer_config.json": {"bos_token": None, "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"},
+    }
+
+
+def qwen2_5_vl_files(shape: Shape) -> Json:
+    """The config is flat. Every eighth block of the tower, counted from the last, sees the whole picture."""
+    pixels = CLIP_PIXELS | {"min_pixels": (4 * shape.patch_size) ** 2, "max_pixels": shape.image_size**2}
+    full_blocks = sorted(range(shape.vision.layers - 1, -1, -8))
+    windows = {"window_size": 8 * shape.patch_size, "fullatt_block_indexes": full_blocks}
+    files = qwen_files(shape, QWEN_SYSTEM + QWEN_CHAT, pixels, hidden_act="silu", in_chans=3, **windows)
+    head = shape.decoder.width // shape.decoder.heads
+    files["config.json"] |= shape.text_config(
+        "qwen2_5_vl",
+        architectures=["Qwen2_5_VLForConditionalGeneration"],
+        bos_token_id=shape.words,
+        eos_token_id=shape.words + 2,
+        max_position_embeddings=128000,
+        rms_norm_eps=1e-6,
+        rope_theta=shape.rope_theta,
+        rope_scaling={"type": "mrope", "mrope_section": [head // 8, 3 * head // 16, 3 * head // 16]},
+        sliding_window=32768,
+        use_sliding_window=False,
+    )
+    return files
+
+
+def qwen3_vl_files(shape: Shape) -> Json:
+    areas = {"shortest_edge": (16 * shape.patch_size) ** 2, "longest_edge": shape.image_size**2}
+    pixels = {"size": areas, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    deepstack = sorted({shape.vision.layers * block // 27 for block in (8, 16, 24)})
+    files = qwen_files(shape, QWEN_CHAT, pixels, num_position_embeddings=2304, deepstack_visual_indexes=deepstack)
+    head = shape.head_width or shape.decoder.width // shape.decoder.heads
+    files["config.json"] |= {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "text_config": shape.text_config(
+            "qwen3_vl_text",
+            head_dim=head,
+            max_position_embeddings=262144,
+            rope_theta=shape.rope_theta,
+            rope_scaling={"rope_type": "default", "mrope_section": [3 * head // 16, 5 * head // 32, 5 * head // 32]},
+        ),
+    }
+    return files
+
+
 FILES = {
     "llava": llava_files,
     "llava-next": llava_next_files,
+    "llava-next-mistral": llava_next_mistral_files,
     "instructblip": instructblip_files,
     "smolvlm": smolvlm_files,
+    "qwen2.5-vl": qwen2_5_vl_files,
+    "qwen3-vl": qwen3_vl_files,
 }
 
 
 def write_folder(family: str, shape: Shape, folder: Path) -> Path:
     files = FILES[family](shape)
-    files["config.json"] |= {"tie_word_embeddings": False, "torch_dtype": shape.dtype}
+    files["config.json"] |= {"tie_word_embeddings": shape.tied, "torch_dtype": shape.dtype}
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content, indent=1), "utf-8")

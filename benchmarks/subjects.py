@@ -12,8 +12,12 @@ LLAVA_7B = Shape(VICUNA_7B, 32, Stack(24, 1024, 16, 4096), 336, 14, 32000)
 FULL_SIZE = {
     "llava": LLAVA_7B,
     "llava-next": LLAVA_7B,
+    "llava-next-mistral": replace(LLAVA_7B, decoder=Stack(32, 4096, 32, 14336), key_value_heads=8),
     "instructblip": Shape(VICUNA_7B, 32, Stack(39, 1408, 16, 6144), 224, 14, 32000, qformer=Stack(12, 768, 12, 3072)),
     "smolvlm": Shape(Stack(30, 576, 9, 1536), 3, Stack(12, 768, 12, 3072), 512, 16, 49216),
+    # The 7B and the 8B.
+    "qwen2.5-vl": Shape(Stack(28, 3584, 28, 18944), 4, Stack(32, 1280, 16, 3420), 3584, 14, 152000),
+    "qwen3-vl": Shape(Stack(36, 4096, 32, 12288), 8, Stack(27, 1152, 16, 4304), 4096, 16, 151872, rope_theta=5e6),
 }
 
 

@@ -16,13 +16,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from benchmarks.inputs import Job
-from benchmarks.released import Rule, decode
+from benchmarks.released import Rule, decode, positions_of
 from convert.inputs import Tiles
 from convert.reference import Branch, Encoded, Reference
 
 PREFILL_TOKENS = {"cuda": 16384, "cpu": 2048}
 CPU_CACHE_BYTES = 3 << 30
 MAX_BATCH = 256
+# No picture in the benchmarks is larger.
+COCO_SIDE = 640
 
 
 class Lane:
@@ -30,7 +32,7 @@ class Lane:
 
     def __init__(self, reference: Reference, rows: int, capacity: int) -> None:
         config, device = reference.decoder.config, reference.device
-        shape = (rows, config.num_key_value_heads, capacity, config.head_dim)
+        shape = (rows, config.num_key_value_heads, capacity, reference.decoder.layers[0].self_attn.head_dim)
         self.reference, self.rows, self.capacity = reference, rows, capacity
         self.keys, self.values = (
             [torch.zeros(shape, dtype=reference.dtype, device=device) for _ in reference.decoder.layers] for _ in "kv"
@@ -47,19 +49,21 @@ class Lane:
         self.positions.zero_()
         self.cursor.fill_(cursor)
 
-    def prefill(self, row: int, sequences: Sequence[Tensor], shared: int = 0) -> Tensor:
+    def prefill(self, row: int, branches: Sequence[Branch], shared: int = 0) -> Tensor:
         """Fill the rows from `row` on and return their last states. The first `shared` positions are computed once."""
+        sequences = [branch.embeddings for branch in branches]
         cache, rows = DynamicCache(), slice(row, row + len(sequences))
         if shared:
-            decode(self.reference, sequences[0][None, :shared], cache)
+            decode(self.reference, sequences[0][None, :shared], cache, None, positions_of(branches[:1], 0, shared))
             cache.batch_repeat_interleave(len(sequences))
-        states = decode(self.reference, pad_sequence([each[shared:] for each in sequences], batch_first=True), cache)
+        rest = pad_sequence([each[shared:] for each in sequences], batch_first=True)
+        states = decode(self.reference, rest, cache, None, positions_of(branches, shared))
         for layer, keys, values in zip(cache.layers, self.keys, self.values, strict=True):
             keys[rows, :, : layer.keys.shape[2]] = layer.keys
             values[rows, :, : layer.keys.shape[2]] = layer.values
-        for index, sequence in enumerate(sequences, row):
-            self.filled[index, :, :, : len(sequence)] = True
-            self.positions[index] = len(sequence)
+        for index, branch in enumerate(branches, row):
+            self.filled[index, :, :, : len(branch.embeddings)] = True
+            self.positions[index] = branch.next_position
         return torch.stack([each[len(sequence) - shared - 1] for each, sequence in zip(states, sequences, strict=True)])
 
     def update(
@@ -86,8 +90,8 @@ class Tuned:
         self.lanes: list[Lane] = []
         self.seen: dict[str, Encoded] = {}
         config = reference.decoder.config
-        self.token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        self.token_bytes *= reference.dtype.itemsize
+        self.token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads
+        self.token_bytes *= reference.decoder.layers[0].self_attn.head_dim * reference.dtype.itemsize
         self.weight_bytes = sum(weight.nbytes for weight in reference.decoder.layers.parameters())
         self.cache_bytes = CPU_CACHE_BYTES
         self.step = self.step_lanes
@@ -127,8 +131,9 @@ class Tuned:
     def choose_batch_size(self, job: Job, count: int) -> int:
         """Equal batches, as large as the cache's memory allows."""
         vision = self.reference.config.vision_config
-        patches = (vision.image_size // vision.patch_size) ** 2
-        image_tokens = {"llava": patches, "llava_next": 5.1 * patches}.get(self.reference.kind, 64)
+        patches = (getattr(vision, "image_size", COCO_SIDE) // vision.patch_size) ** 2
+        by_kind = {"llava": patches, "llava_next": 5.1 * patches, "qwen2_5_vl": patches / 4}
+        image_tokens = by_kind.get(self.reference.kind, 64)
         fitting = self.cache_bytes // (self.token_bytes * (image_tokens + 2 * (96 + max(job.lengths))))
         return self.batch_size or ceil(count / ceil(count / max(1, min(fitting, MAX_BATCH))))
 
@@ -174,8 +179,8 @@ class Tuned:
         states = []
         for _, indices in groupby(range(len(images)), images.__getitem__ if shares else lambda index: index // size):
             group = [branches[index] for index in indices]
-            sequences = [branch.embeddings for branch in group]
-            states.append(lane.prefill(row, sequences, common_length(sequences) if shares else 0))
+            shared = common_length([branch.embeddings for branch in group]) if shares else 0
+            states.append(lane.prefill(row, group, shared))
             row += len(group)
         return torch.cat(states)
 

@@ -31,10 +31,13 @@ SMOLVLM_LAST_SPECIALS = [
     "<image>",
     "<end_of_utterance>",
 ]
+QWEN_SPECIALS = [f"<|{name}|>" for name in ("endoftext", "im_start", "im_end", "vision_start", "vision_end")]
+QWEN_SPECIALS += ["<|image_pad|>", "<|video_pad|>"]
+QWEN_TEXT = "|system |user |assistant |You are"
 
 
-def pieces(space: str) -> list[str]:
-    words = " ".join([CUT_TEXT, *CUT_OBJECTS]).split()
+def pieces(space: str, more_text: str = "") -> list[str]:
+    words = " ".join([CUT_TEXT, *CUT_OBJECTS, more_text]).split()
     return [piece for word in words for piece in (space + word).split("|") if piece != space]
 
 
@@ -50,9 +53,9 @@ def merge_rules(wanted: Iterable[str]) -> list[tuple[str, str]]:
     return list(ranks)
 
 
-def bpe(alphabet: list[str], space: str, size: int, **options: object) -> models.BPE:
+def bpe(alphabet: list[str], space: str, size: int, more_text: str = "", **options: object) -> models.BPE:
     """`size` tokens: the alphabet, the merged pieces, then numbered words so that every id has a spelling."""
-    rules = merge_rules(pieces(space))
+    rules = merge_rules(pieces(space, more_text))
     tokens = list(dict.fromkeys([*alphabet, *map("".join, rules)]))
     assert len(tokens) <= size, f"the vocabulary needs {len(tokens)} tokens"
     tokens += [f"{space}w{index}" for index in range(len(tokens), size)]
@@ -85,6 +88,17 @@ def smolvlm_tokenizer(size: int) -> Tokenizer:
     )
     tokenizer.decoder = decoders.ByteLevel()
     return add_specials(tokenizer, SMOLVLM_FIRST_SPECIALS + SMOLVLM_LAST_SPECIALS)
+
+
+def qwen_tokenizer(size: int) -> Tokenizer:
+    """The special tokens start at the id `size`."""
+    tokenizer = Tokenizer(bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġ", size, QWEN_TEXT))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return add_specials(tokenizer, QWEN_SPECIALS)
 
 
 def qformer_vocabulary() -> list[str]:

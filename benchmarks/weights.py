@@ -7,7 +7,7 @@ from typing import Any
 
 def recipe(name: str, shape: tuple[int, ...]) -> tuple[int, float, float]:
     """A tensor's seed, offset and step. The step is a power of two, so that both 16-bit types hold a matrix exactly."""
-    is_gain = "norm" in name.lower() and name.endswith("weight")
+    is_gain = ("norm" in name.lower() or "ln_q" in name) and name.endswith("weight")
     # The hub keeps leading axes of length one on a few tensors, and damro_jax does not.
     sides = [side for side in shape if side > 1]
     deviation = math.prod(sides[1:]) ** -0.5 if sides[1:] else 0.02

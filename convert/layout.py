@@ -6,17 +6,22 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText
 
-# transformers has regrouped LLaVA's modules since the hub's files were written. The first match applies.
+# transformers has regrouped some families' modules since the hub's files were written. The first match applies.
 LLAVA_RENAMES = (
     (r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model."),
     (r"^model\.language_model\.", "language_model.model."),
     (r"^lm_head\.", "language_model.lm_head."),
     (r"^model\.", ""),
 )
+RENAMES = {
+    "llava": LLAVA_RENAMES,
+    "llava_next": LLAVA_RENAMES,
+    "qwen2_5_vl": ((r"^model\.visual\.", "visual."), (r"^model\.language_model\.", "model.")),
+}
 
 
 def hub_name(name: str, model_type: str) -> str:
-    for pattern, replacement in LLAVA_RENAMES if model_type.startswith("llava") else ():
+    for pattern, replacement in RENAMES.get(model_type, ()):
         if re.match(pattern, name):
             return re.sub(pattern, replacement, name)
     return name

@@ -34,6 +34,8 @@ class Encoded:
     """[grid * grid]: the scores that rank the whole-image tile's tokens. Their softmax is the attention map."""
     features: Tensor | None
     """[tiles, tokens, decoder width]. None for InstructBLIP, where they depend on the prompt."""
+    deep: Tensor | None = None
+    """[layers, tokens, decoder width]: what Qwen3-VL adds to the tokens after each of its first decoder layers."""
 
     def outliers(self, count: int) -> list[int]:
         return self.saliency.argsort(descending=True, stable=True)[:count].tolist()
@@ -46,6 +48,14 @@ class Branch(NamedTuple):
     """[positions, width]"""
     image: slice
     """The positions of the whole-image tile's tokens, or of those that stand in for them."""
+    positions: Tensor | None = None
+    """[3, positions]: Qwen's time, row and column."""
+    deepstack: tuple[Tensor, list[Tensor]] | None = None
+    """Which positions hold image tokens, and `Encoded.deep` for them."""
+
+    @property
+    def next_position(self) -> int:
+        return len(self.embeddings) if self.positions is None else int(self.positions.max()) + 1
 
 
 class Generation(NamedTuple):
@@ -74,6 +84,7 @@ class Reference:
         released_indexing: bool = False,
         model: Any = None,
         tower: Path | None = None,
+        max_pixels: int | None = None,
     ) -> None:
         folder = Path(source if Path(source).is_dir() else snapshot_download(str(source), allow_patterns="*.json"))
         if model is None:
@@ -81,13 +92,15 @@ class Reference:
         self.model, self.config = model.eval().requires_grad_(False), model.config
         self.kind = self.config.model_type
         self.released_indexing = released_indexing
-        self.inputs = Inputs(folder, self.kind, tiles=tiles, pad=pad, tower=tower)
+        self.inputs = Inputs(folder, self.kind, tiles=tiles, pad=pad, tower=tower, max_pixels=max_pixels)
         self.tokenizer = self.inputs.tokenizer
         self.head = model.get_output_embeddings()
         if self.kind == "instructblip":
             self.tower, self.decoder = model.vision_model, model.language_model.model
         elif self.kind == "idefics3":
             self.tower, self.decoder = model.model.vision_model, model.model.text_model
+        elif self.kind.startswith("qwen"):
+            self.tower, self.decoder = model.model.visual, model.model.language_model
         else:
             self.tower, self.decoder = model.model.vision_tower, model.model.language_model
         self.vision_layers = next(part for part in self.tower.modules() if isinstance(part, torch.nn.ModuleList))
@@ -225,6 +238,6 @@ class Reference:
             done.token_ids.append(int(best.indices[0]))
             done.logprobs.append(float(best.values[0]))
             done.margins.append(float(best.values[0] - best.values[1]))
-            if done.token_ids[-1] == self.tokenizer.eos_token_id:
+            if done.token_ids[-1] in self.inputs.end_ids:
                 break
         return done

@@ -57,9 +57,9 @@ def tiny(folder):
 
 @pytest.fixture(scope="session")
 def reference(folder):
-    from convert.reference import Reference
+    from convert.references import open_reference
 
-    return cache(lambda name: Reference(folder(name)))
+    return cache(lambda name: open_reference(folder(name)))
 
 
 @pytest.fixture(scope="session")
