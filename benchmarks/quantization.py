@@ -13,7 +13,7 @@ from benchmarks.subjects import SMOLVLM
 from damro_jax.cli import Parser, run
 from damro_jax.engine.device.sampling import Observation
 from damro_jax.methods import make_decoding
-from damro_jax.tasks.catalog import load_task
+from damro_jax.tasks.registry import load_task
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _HOMES = {
     "Result": "inputs.requests",
     "inspect_attention": "attention_maps.inspection",
     "load": "model",
-    "run_evaluation": "runs.runner",
+    "run_evaluation": "reports.results",
     "study_attention": "attention_maps.study",
 }
 __all__ = list(_HOMES)

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from os import PathLike
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
-import damro_jax
 from damro_jax import DEFAULT_MODEL
 from damro_jax.checkpoint import Checkpoint, open_checkpoint
 from damro_jax.checkpoint.loaded import LoadedModel
 from damro_jax.inputs.pictures import fix_frames
 from damro_jax.inputs.requests import Picture, Request, Result
 from damro_jax.methods import Method, only_decoding
+from damro_jax.reports.results import Evaluation, run_evaluation
 from damro_jax.support.errors import DamroError
-
-if TYPE_CHECKING:
-    from damro_jax.reports.results import Evaluation
 
 
 class Model(LoadedModel):
@@ -50,9 +47,9 @@ class Model(LoadedModel):
         answers = self.run([Request(image, prompt)], [only_decoding(method, settings)], partial=True)
         return (result for _, _, result in answers)
 
-    def evaluate(self, task: str, out: str | PathLike[str], **options: Any) -> "Evaluation":
+    def evaluate(self, task: str, out: str | PathLike[str], **options: Any) -> Evaluation:
         """Do what `damro evaluate TASK --out OUT` does, with its options as keywords. See `run_evaluation`."""
-        return damro_jax.run_evaluation(self, task, out, **options)
+        return run_evaluation(self, task, out, **options)
 
 
 def load(

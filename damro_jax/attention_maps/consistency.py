@@ -7,7 +7,7 @@ import numpy as np
 
 from damro_jax.scoring.intervals import estimate, resampled_sums
 from damro_jax.tasks.base import Task
-from damro_jax.tasks.catalog import load_task
+from damro_jax.tasks.registry import StudiedTask, load_task
 
 PROMPT = "What can you see in this image ?"
 LEVELS = ("sentence", "object")
@@ -22,8 +22,8 @@ class Caption(NamedTuple):
 
 
 def study_task(options: dict[str, Any]) -> Task:
-    """CHAIR's images and true objects, under the study's prompt unless another is given."""
-    return load_task("chair", options | ({"prompt": PROMPT} if options.get("prompt") is None else {}))
+    """The images and their true objects, under the study's prompt unless another is given."""
+    return load_task(StudiedTask.name, options | ({"prompt": PROMPT} if options.get("prompt") is None else {}))
 
 
 def totals(caption: Caption) -> np.ndarray:

@@ -4,16 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from damro_jax.attention_maps.observations import Observations
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import write_file
-
-if TYPE_CHECKING:
-    from damro_jax.attention_maps.inspection import Inspection
 
 SIDE = 672
 """Of a saved map, in pixels: a whole number of cells for grids of 8, 16 and 24."""
@@ -56,7 +54,7 @@ def check_maps_folder(folder: Path) -> None:
         raise DamroError(f"{folder}: already holds something; maps need a new or empty folder")
 
 
-def save_maps(inspection: "Inspection", folder: Path) -> None:
+def save_maps(inspection: Observations, folder: Path) -> None:
     check_maps_folder(folder)
     maps = {folder / "vision.png": inspection.vision_attention}
     if inspection.checkpoint.processor.tokens_are_patches:

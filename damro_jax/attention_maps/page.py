@@ -3,17 +3,15 @@
 from base64 import b64encode
 from dataclasses import asdict
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
 
 from damro_jax.attention_maps.heatmaps import OUTLIER_COLOUR, SIDE, encoded, palette
+from damro_jax.attention_maps.observations import InspectedAnswer, Observations
 from damro_jax.attention_maps.probes import CANDIDATES
 from damro_jax.attention_maps.spelling import common_length
-
-if TYPE_CHECKING:
-    from damro_jax.attention_maps.inspection import Answer, Inspection
 
 TITLES = {"damro": "DAMRO", "vcd": "VCD", "m3id": "M3ID"}
 VISION_RULES = {
@@ -30,7 +28,7 @@ def packed(maps: np.ndarray) -> dict[str, Any]:
     return {"peaks": peaks.tolist(), "levels": b64encode(levels.tobytes()).decode()}
 
 
-def candidate_rows(answer: "Answer", step: int, label: Any) -> list[dict[str, Any]]:
+def candidate_rows(answer: InspectedAnswer, step: int, label: Any) -> list[dict[str, Any]]:
     """Each candidate once, the full branch's favourite first."""
     places = {int(token): place for place, token in enumerate(answer.candidates[step])}
     columns = {"full": answer.full, "negative": answer.negative, "final": answer.final}
@@ -47,7 +45,7 @@ def candidate_rows(answer: "Answer", step: int, label: Any) -> list[dict[str, An
     ]
 
 
-def describe(answer: "Answer") -> str:
+def describe(answer: InspectedAnswer) -> str:
     settings = asdict(answer.decoding)
     method = [f"{name.replace('_', ' ')} {value}" for name, value in settings["method"].items()]
     usual = {"temperature": 1, "top_k": 0, "top_p": 1}
@@ -55,7 +53,7 @@ def describe(answer: "Answer") -> str:
     return ", ".join(method + (["greedy"] if settings["greedy"] else [*sampling, f"sampled, seed {settings['seed']}"]))
 
 
-def render(inspection: "Inspection") -> str:
+def render(inspection: Observations) -> str:
     checkpoint = inspection.checkpoint
     processor, tokenizer = checkpoint.processor, checkpoint.processor.tokenizer
     # A tokenizer drops the space that starts a text, so a token is spelled after another.

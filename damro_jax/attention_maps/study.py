@@ -1,19 +1,19 @@
-"""The paper's attention study: a CHAIR run that also keeps H and F for every token."""
+"""The paper's attention study: a run of captions that also keeps H and F for every token."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from damro_jax.attention_maps.consistency import GROUPS, Caption, study_task, summarise
 from damro_jax.attention_maps.probes import OVERLAP_SIZES, ConsistencyProbe, watched_layer
 from damro_jax.attention_maps.spelling import Spelling
+from damro_jax.checkpoint.loaded import LoadedModel
 from damro_jax.methods import Method
-from damro_jax.reports.results import OUTPUTS
+from damro_jax.reports.results import complete
 from damro_jax.reports.tables import Table, with_interval
-from damro_jax.runs.folder import RunFolder
 from damro_jax.runs.hosts import Hosts
 from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
 from damro_jax.runs.runner import Run
@@ -22,11 +22,7 @@ from damro_jax.scoring.intervals import RESAMPLES, Estimate
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, write_json
 from damro_jax.tasks.base import Answer, Question
-from damro_jax.tasks.catalog import data_options
-from damro_jax.tasks.chair import Chair
-
-if TYPE_CHECKING:
-    from damro_jax.model import Model
+from damro_jax.tasks.registry import StudiedTask
 
 FORMAT = 1
 SHOWN_OVERLAPS = (1, 10)
@@ -64,7 +60,7 @@ class Study:
 class ProbedWork(Work):
     """An entry ends with what the probe saw."""
 
-    def __init__(self, task: Chair, family: str) -> None:
+    def __init__(self, task: StudiedTask, family: str) -> None:
         super().__init__(task, family, variants=1)
         self.observed: dict[str, dict[str, Any]] = {}
         """By image path."""
@@ -75,31 +71,26 @@ class ProbedWork(Work):
 
 
 class StudyRun(Run):
-    task: Chair
+    outputs = (*Run.outputs, "study.json", "overlap.png", "share.png")
+    task: StudiedTask
     work: ProbedWork
 
-    def __init__(
-        self, subject: LazyModel, task: Any, method: str | Method, layer: int, decoding: dict[str, Any]
-    ) -> None:
-        checkpoint = subject.checkpoint
+    def __init__(self, model: LazyModel, task: Any, method: str | Method, layer: int, decoding: dict[str, Any]) -> None:
+        checkpoint = model.checkpoint
         if not checkpoint.processor.tokens_are_patches:
             raise DamroError(
                 f"{checkpoint.name}: H and F match the encoder's patches with the decoder's image tokens, and this "
                 "model's are Q-Former outputs, not patches; `damro inspect` shows what applies"
             )
-        super().__init__(subject, task, method, decoding)
+        super().__init__(model, task, method, decoding)
         if len(self.variants) > 1:
             raise DamroError("a study takes one method, with one value for each setting")
         self.layer = watched_layer(checkpoint, layer, self.variants[0].decoding)
         self.work = ProbedWork(task, checkpoint.family.name)
         self.settings |= {"task": "study", "layer": self.layer, "study_format": FORMAT}
 
-    def _folder(self, out: PathName) -> RunFolder:
-        outputs = (*OUTPUTS, "study.json", "overlap.png", "share.png")
-        return RunFolder(out, self.settings, {"model": self.subject.checkpoint.name}, outputs)
-
     def _answer(self, done: np.ndarray, hosts: Hosts, batch_size: int | None) -> Iterator[Entry]:
-        for request, variant, result in self.subject.model.answer(
+        for request, variant, result in self.model.loaded.answer(
             self.checked,
             wanted=self.work.share(done, hosts.index, hosts.count),
             batch_size=batch_size,
@@ -110,7 +101,7 @@ class StudyRun(Run):
 
     def caption(self, question: Question, answer: Answer) -> Caption:
         observed = self.work.observed[question.path]
-        spelling = Spelling(self.subject.checkpoint.processor.tokenizer.decode, observed["token_ids"])
+        spelling = Spelling(self.model.checkpoint.processor.tokenizer.decode, observed["token_ids"])
         stripped = spelling.text.index(answer.text)
         mentions = self.task.mentions(question, answer)
         measures = np.column_stack([np.divide(observed["overlap"], np.arange(1, OVERLAP_SIZES + 1)), observed["share"]])
@@ -123,11 +114,10 @@ class StudyRun(Run):
         """None on every host but the first."""
         from damro_jax.attention_maps.study_plots import save_plots
 
-        evaluation = self.complete(out, hosts, batch_size)
+        evaluation = complete(self, out, hosts, batch_size)
         if not evaluation.answers:
             return None
-        answers = [answer for split in self.work.answers(0).values() for answer in split]
-        captions = [self.caption(*pair) for pair in zip(self.task.questions, answers, strict=True)]
+        captions = [self.caption(*pair) for pair in self.task.pairs(self.work.answers(0))]
         levels = summarise(captions)
         save_plots(levels, evaluation.folder)
         about = {"format": FORMAT, "images": len(captions), "layer": self.layer, "resamples": RESAMPLES}
@@ -136,7 +126,7 @@ class StudyRun(Run):
 
 
 def study_attention(
-    model: "Model | PathName",
+    model: LoadedModel | PathName,
     out: PathName,
     *,
     method: str | Method = "original",
@@ -145,7 +135,7 @@ def study_attention(
     **options: Any,
 ) -> Study:
     """Do what `damro study` does, with its options as keywords. `model` is a loaded Model or a name."""
-    subject = LazyModel(model, **{name: options.pop(name) for name in MODEL_OPTIONS if name in options})
-    data = {name: options.pop(name) for name in data_options("chair") if name in options}
-    study = StudyRun(subject, study_task(data), method, layer, options)
+    lazy = LazyModel(model, **{name: options.pop(name) for name in MODEL_OPTIONS if name in options})
+    data = {option.name: options.pop(option.name, None) for option in StudiedTask.options}
+    study = StudyRun(lazy, study_task(data), method, layer, options)
     return cast(Study, study.study(out, Hosts(), batch_size))

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from damro_jax import __version__
 from damro_jax.support.errors import DamroError
 
-# Each is a module of `damro_jax` with `main(argv)`.
+# Each is a module here, with `main(argv)`.
 COMMANDS = {
     "generate": "answer a prompt about a picture",
-    "evaluate": "run a model on POPE, CHAIR, MME, QA90 or your own prompts",
+    "evaluate": "run a model on a benchmark, or on your own prompts",
     "score": "score an answers file from any tool",
     "compare": "the paired difference between two runs or answers files",
     "judge": "have a hosted model rate two sets of answers",

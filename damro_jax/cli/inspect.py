@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from damro_jax.cli import Parser, options
-from damro_jax.cli.attention_options import add_layer_option
+from damro_jax.cli.run_options import add_layer_option
 from damro_jax.inputs.settings import Sampling, names_of
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import as_path, refuse_to_replace
@@ -22,11 +22,12 @@ def main(argv: Sequence[str]) -> None:
     if args.out.suffix.lower() not in (".html", ".htm") or args.out.is_dir():
         raise DamroError(f"--out must name an .html file, not {args.out}")
 
-    from damro_jax import Request, load
     from damro_jax.attention_maps.heatmaps import check_maps_folder
     from damro_jax.attention_maps.inspection import inspect_attention, plan
     from damro_jax.checkpoint import open_checkpoint
     from damro_jax.inputs.pictures import read_image
+    from damro_jax.inputs.requests import Request
+    from damro_jax.model import load
 
     if args.maps:
         check_maps_folder(args.maps)

@@ -1,32 +1,25 @@
-"""The command lines of the authors' run_pope.py, run_chair.py, run_mme.py and run_gpt4v_aided.py."""
+"""The command lines of the DAMRO authors' four evaluation scripts."""
 
 import shutil
 from argparse import BooleanOptionalAction
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from damro_jax.cli import Parser
-from damro_jax.support.errors import DamroError
 from damro_jax.support.files import as_path, digest, file_digest, refuse_to_replace, write_file
 from damro_jax.support.progress import remark
+from damro_jax.tasks import released
+from damro_jax.tasks.registry import BENCHMARKS
 
 TELLTALES = ("--model_path", "--image_folder", "--question_file", "--answers_file", "--use_damro", "--damro_")
-TASK_BY_KEY = {"label": "pope", "instruction": "qa90", "text": "pope", "image_id": "chair"}
-
-
-class Translation(NamedTuple):
-    argv: list[str]
-    """The same run, in our options."""
-    answers_file: Path
 
 
 def is_released(argv: Sequence[str]) -> bool:
     return any(word.startswith(TELLTALES) for word in argv)
 
 
-def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
-    """The scripts' own defaults apply. Our other options may be mixed in."""
+def translate(argv: Sequence[str]) -> tuple[list[str], Path]:
+    """The same run in our options, and the answers file. The scripts' own defaults apply, and ours may be mixed in."""
     parser = Parser(prog="damro evaluate", add_help=False, allow_abbrev=False)
     add = parser.add_argument
     add("--model_path")
@@ -45,7 +38,8 @@ def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
     add("--as-released", action=BooleanOptionalAction, default=True)
     old, rest = parser.parse_known_args(argv)
 
-    task = rest.pop(0) if rest and rest[0] in tasks else _task_of(old.question_file)
+    names_task = any(rest[:1] == [each.task.name] for each in BENCHMARKS)
+    task = rest.pop(0) if names_task else released.task_of(old.question_file)
     new = {"temperature": old.temperature, "top-p": old.top_p, "top-k": old.top_k}
     if tuple(new.values()) != (1, 1, 0):
         remark("--temperature, --top_p and --top_k take effect here; the released scripts accept them and ignore them")
@@ -54,10 +48,7 @@ def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
         new |= {"alpha": old.damro_alpha, "outliers": old.damro_topk, "beta": old.damro_beta}
     if old.model_path:
         new["model"] = as_path(old.model_path) if old.model_path.startswith("~") else old.model_path
-    if task == "mme":
-        new |= {"data": old.question_file, "tasks": "all"}
-    else:
-        new |= {"questions": old.question_file, "images": old.image_folder or "."}
+    new |= released.data_options(task, old.question_file, old.image_folder)
     # One of our own options takes the place of the script's.
     given = {word.partition("=")[0] for word in rest}
     options = [f"--{name}={value}" for name, value in new.items()] + ["--as-released"] * old.as_released
@@ -67,26 +58,11 @@ def translate(argv: Sequence[str], tasks: Collection[str]) -> Translation:
     # The scripts reuse one answers file for any settings, so each command line gets its own folder.
     out = _runs_folder(answers_file) / digest([task, options, rest])[:12]
     options = [option for option in options if option.partition("=")[0] not in given - {"--questions"}]
-    return Translation([task, *options, f"--out={out}", *rest], answers_file)
+    return [task, *options, f"--out={out}", *rest], answers_file
 
 
 def _runs_folder(answers_file: Path) -> Path:
     return answers_file.with_name(f"{answers_file.name}.runs")
-
-
-def _task_of(question_file: str) -> str:
-    """The four scripts take the same options, so only the data tells them apart."""
-    from damro_jax.tasks.downloads import MME_DATASET
-    from damro_jax.tasks.records import Problems, read_records
-
-    path, problems = as_path(question_file), Problems()
-    if path.is_dir() or path.suffix.lower() == ".parquet" or question_file == MME_DATASET:
-        return "mme"
-    for record in read_records(path, problems):
-        if key := record.key(*TASK_BY_KEY):
-            return TASK_BY_KEY[key]
-    problems.check()
-    raise DamroError(f"{path}: holds no questions or images that a released script would read")
 
 
 def deliver(answers: Path, answers_file: Path) -> None:

@@ -1,84 +1,81 @@
-"""Run POPE, CHAIR and MME for the paper's four methods at its settings, and write a report."""
+"""Run the paper's benchmarks for its four methods at its settings, and write a report."""
 
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from damro_jax.cli import Parser, options
-from damro_jax.cli.data_options import add_images_option, add_paper_model_option, add_run_options, add_truth_options
+from damro_jax.cli import Parser, options, run_options
+from damro_jax.inputs.settings import Sampling
+from damro_jax.runs.folder import OUTPUTS
+from damro_jax.runs.hosts import join
 from damro_jax.support.files import as_path, refuse_to_replace
 from damro_jax.support.progress import remark
+from damro_jax.tasks.base import IMAGES, Option, Task
+from damro_jax.tasks.records import Problems
+from damro_jax.tasks.registry import BENCHMARKS, benchmark_named, load_task, scoring_options
 
-TASKS = ("pope", "chair", "mme")
+SAMPLING = ("seed", "max_new_tokens")
+TASKS = [each.task for each in BENCHMARKS if each.task.paper_splits]
+
+
+def questions_option(task: type[Task]) -> Option:
+    return task.options[0]._replace(name=f"{task.name}_{task.options[0].name}")
+
+
+SHARED_OPTIONS = [IMAGES, *scoring_options()]
+DATA_OPTIONS = [*map(questions_option, TASKS), *SHARED_OPTIONS]
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="damro reproduce", description=__doc__)
-    add_run_options(parser)
+    run_options.add_run_options(parser)
     group = parser.add_argument_group("data", "Whatever is not named here is fetched.")
-    add = group.add_argument
-    add("--tasks", nargs="+", action="extend", type=str.lower, choices=TASKS, help="default: all three")
-    add("--pope-questions", nargs="+", action="extend", metavar="FILE", help="default: the paper's three files")
-    add(
-        "--chair-questions",
-        metavar="FILE",
-        help="default: the paper's 500 images, or all of a folder that is not val2014",
-    )
-    add_images_option(group)
-    add_truth_options(group)
-    add("--mme-data", metavar="PATH", help="MME's folder, or its parquet files")
+    names = [task.name for task in TASKS]
+    group.add_argument("--tasks", nargs="+", type=str.lower, choices=names, default=names, help="default: all")
+    run_options.add_task_options(group, DATA_OPTIONS)
     options.add_model_options(parser)
-    add_paper_model_option(parser)
-    add = parser.add_argument_group("decoding").add_argument
-    add("--seed", type=int, metavar="S", help="default: 42")
-    add("--max-new-tokens", type=int, metavar="N", help="default: 1024")
+    run_options.add_paper_model_option(parser)
+    options.add_settings(parser.add_argument_group("decoding"), Sampling, only=SAMPLING)
     return parser
 
 
-def data_for(task: str, args: Namespace) -> dict[str, Any]:
-    own = {"questions": getattr(args, f"{task}_questions", None), "data": args.mme_data, "tasks": None}
-    return vars(args) | own
+def data_for(task: type[Task], args: Namespace) -> dict[str, Any]:
+    shared = {option.name: getattr(args, option.name) for option in SHARED_OPTIONS}
+    return shared | {task.options[0].name: getattr(args, questions_option(task).name)}
 
 
 def spare_inputs(out: Path, args: Namespace) -> None:
-    from damro_jax.reports.results import OUTPUTS
-
-    files = [*(args.pope_questions or ()), args.chair_questions, args.objects, args.synonyms]
+    inputs = run_options.named_paths(args, DATA_OPTIONS)
     for name in ("report.md", "report.html"):
-        refuse_to_replace(out / name, [*files, args.images, args.annotations, args.mme_data])
+        refuse_to_replace(out / name, inputs)
     # A new run refuses a folder that holds any of these, but a resumed one writes them again.
     for pattern in (*OUTPUTS, "answers/*/*"):
         for written in filter(Path.is_file, out.glob(f"*/{pattern}")):
-            refuse_to_replace(written, files)
+            refuse_to_replace(written, [name for name in inputs if as_path(name).is_file()])
 
 
 def main(argv: Sequence[str]) -> None:
     args = make_parser().parse_args(argv)
-
-    from damro_jax.runs.hosts import join
-    from damro_jax.tasks.catalog import load_task
-    from damro_jax.tasks.mme_data import check_source
-    from damro_jax.tasks.records import Problems
-
-    out, names = as_path(args.out), [name for name in TASKS if name in (args.tasks or TASKS)]
-    if "mme" in names:
-        check_source(args.mme_data)
+    out, kinds = as_path(args.out), [task for task in TASKS if task.name in args.tasks]
+    for kind in kinds:
+        benchmark_named(kind.name).precheck(getattr(args, questions_option(kind).name))
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
         problems = Problems()
-        tasks = problems.each(lambda name: load_task(name, data_for(name, args)), names)
+        tasks = problems.each(lambda kind: load_task(kind.name, data_for(kind, args)), kinds)
         problems.check()
 
         from damro_jax.reports.paper import PAPER_METHODS
         from damro_jax.reports.report import Report
+        from damro_jax.reports.results import complete
         from damro_jax.reports.tables import as_text
         from damro_jax.runs.lazy_model import LazyModel
         from damro_jax.runs.runner import Run
 
         spare_inputs(out, args)
-        subject = LazyModel.from_arguments(args)
-        runs = [Run(subject, task, PAPER_METHODS, options.given(args, ("seed", "max_new_tokens"))) for task in tasks]
-        evaluations = [each.complete(out / each.task.name, hosts, args.batch_size) for each in runs]
+        model = LazyModel.from_arguments(args)
+        runs = [Run(model, task, PAPER_METHODS, options.given(args, SAMPLING)) for task in tasks]
+        evaluations = [complete(run, out / run.task.name, hosts, args.batch_size) for run in runs]
         if hosts.index == 0:
             report = Report(evaluations)
             report.save(out)

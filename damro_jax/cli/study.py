@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from damro_jax.cli import Parser, options
-from damro_jax.cli.attention_options import add_layer_option
-from damro_jax.cli.data_options import add_data_options, add_run_options
+from damro_jax.cli.run_options import add_layer_option, add_run_options, add_task_options
+from damro_jax.runs.hosts import join
 from damro_jax.support.progress import remark
+from damro_jax.tasks.registry import StudiedTask
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser(prog="damro study", description=__doc__, conflict_handler="resolve")
     add_run_options(parser)
-    add_data_options(parser, "chair")
+    add_task_options(parser.add_argument_group("data"), StudiedTask.options)
     options.add_model_options(parser)
     options.add_decoding_options(parser)
     group = parser.add_argument_group("study", "The method defaults to original, as in the paper.")
@@ -20,7 +21,6 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
 
     from damro_jax.attention_maps.consistency import study_task
-    from damro_jax.runs.hosts import join
 
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
         task = study_task(vars(args))
@@ -29,9 +29,9 @@ def main(argv: Sequence[str]) -> None:
         from damro_jax.attention_maps.study import StudyRun
         from damro_jax.runs.lazy_model import LazyModel
 
-        subject = LazyModel(args.model, **options.picture_settings(args), **options.device_settings(args))
+        model = LazyModel.from_arguments(args)
         decoding = options.given(args, options.DECODING_SETTINGS)
-        planned = StudyRun(subject, task, args.method or "original", args.layer, decoding)
+        planned = StudyRun(model, task, args.method or "original", args.layer, decoding)
         study = planned.study(args.out, hosts, args.batch_size)
     if study:
         print(study)

@@ -4,13 +4,13 @@ from collections import Counter
 from typing import Any
 
 from damro_jax.reports.sides import Side, answer_sets
-from damro_jax.reports.tables import Table, with_interval
+from damro_jax.reports.tables import INTERVALS, Table, with_interval
 from damro_jax.runs.folder import IMAGES, changes
-from damro_jax.scoring.scores import INTERVALS, headline_columns, mark, score, shown_splits
+from damro_jax.scoring.scores import count, headline_columns, score, shown_splits
 from damro_jax.support.files import read_json
 from damro_jax.tasks.answered import line_up
-from damro_jax.tasks.catalog import reader_for, reader_named
 from damro_jax.tasks.records import quoted
+from damro_jax.tasks.registry import reader_for
 
 SHOWN_CHARACTERS = 48
 
@@ -24,13 +24,12 @@ class Comparison:
         """`options` say where the questions are and how to score. What they leave open is as in a run."""
         self.sides = first, second
         sets = answer_sets(self.sides, answer_key)
-        reader = reader_named(task) if task else reader_for(sets, options)
-        self._aligned = aligned = line_up(reader(options), sets)
-        self.task, self.task_name = aligned.task, reader.name
+        self._aligned = aligned = line_up(reader_for(sets, options, task), sets)
+        self.task = aligned.task
         sides = dict(zip("ab", aligned.answers, strict=True))
         self.scores = {}
         if self.task.scored:
-            self.scores = score(self.task, {side: mark(self.task, answers) for side, answers in sides.items()})
+            self.scores = score(self.task, {side: count(self.task, answers) for side, answers in sides.items()})
             self.scores["difference"] = self.scores["b"] - self.scores["a"]
         self.disagreements = self._disagreements()
         texts = ([answer.text.strip() for split in side.values() for answer in split] for side in aligned.answers)
@@ -123,7 +122,7 @@ class Comparison:
         return {name: value for name, value in self.task.scoring().items() if isinstance(value, str)}
 
     def as_json(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"task": self.task_name, "files": [str(side.path) for side in self.sides]}
+        found: dict[str, Any] = {"task": self.task.name, "files": [str(side.path) for side in self.sides]}
         found |= {name: scores.intervals() for name, scores in self.scores.items()}
         found |= {"by_label": self.changes_by_label()} if self.scores else {}
         found |= {"answers": len(self.task.questions), "texts_differ": self.other_texts}

@@ -11,22 +11,21 @@ import numpy as np
 
 from damro_jax.inputs.pictures import image_size
 from damro_jax.reports.sides import Side, answer_sets
-from damro_jax.reports.tables import Table
+from damro_jax.reports.tables import INTERVALS, Table, cell
 from damro_jax.scoring.judge_client import Endpoint, JudgeReply
 from damro_jax.scoring.judge_instructions import CRITERIA, REFUSAL, fill, read_marks
-from damro_jax.scoring.scores import INTERVALS, score
+from damro_jax.scoring.scores import score
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path
 from damro_jax.support.progress import progress
 from damro_jax.tasks import published
 from damro_jax.tasks.answered import Answered, line_up
 from damro_jax.tasks.base import Column, Metrics, Question, Task, ratio
-from damro_jax.tasks.prompts import CustomReader
+from damro_jax.tasks.prompts import Custom, OpenReader, references_note
 from damro_jax.tasks.questions import ImageFinder
 from damro_jax.tasks.records import Problems, quoted
 
 UNSCORED = ("refused", "unreadable", "rejected")
-QA90_SIZE = 90
 
 
 @dataclass
@@ -51,7 +50,7 @@ def read_cases(
 ) -> tuple[list[Case], list[str]]:
     """The pairs of answers, and notes on them. Both sides must answer the same questions."""
     sets, problems = answer_sets(sides, answer_key), Problems()
-    aligned = line_up(CustomReader({}), sets)
+    aligned = line_up(OpenReader(Custom, {}), sets)
     questions = aligned.task.questions
     if aligned.gaps:
         raise DamroError(f"{sides[0].path} and {sides[1].path} must answer the same questions. {aligned.gaps[0]}")
@@ -72,12 +71,10 @@ def read_cases(
 
 
 def _notes(sides: Sequence[Side], aligned: Answered) -> list[str]:
-    notes, rows = [], [sample.record for sample in aligned.samples]
-    for letter, side, row in zip("AB", sides, rows, strict=True):
-        references = row.key("instruction") and row.key("type") and not row.key("model_id", "prompt")
-        notes.append(f"{letter} is {side.path}" + (", which looks like QA90's reference answers" if references else ""))
+    rows = [sample.record for sample in aligned.samples]
+    notes = [f"{name} is {side.path}{references_note(row)}" for name, side, row in zip("AB", sides, rows, strict=True)]
     for family, (original, damro) in published.JUDGED.items():
-        if len(aligned.task.questions) == QA90_SIZE and all(
+        if len(aligned.task.questions) == published.JUDGED_QUESTIONS and all(
             published.is_paper_model(str(row.fields.get("model_id")), family) for row in rows
         ):
             notes.append(
@@ -86,14 +83,16 @@ def _notes(sides: Sequence[Side], aligned: Answered) -> list[str]:
     return notes
 
 
-def hear(cases: Sequence[Case], template: str, endpoint: Endpoint, workers: int) -> list[tuple[JudgeReply, JudgeReply]]:
-    """For each case, the rulings with A first and with B first."""
+def request_ratings(
+    cases: Sequence[Case], template: str, endpoint: Endpoint, workers: int
+) -> list[tuple[JudgeReply, JudgeReply]]:
+    """For each case, the replies with A first and with B first."""
     requests = [(q.path, fill(template, q.text, *order)) for q, a, b in cases for order in ((a, b), (b, a))]
     places = [endpoint.place(*request) for request in requests]
-    rulings = {place: ruling for place in places if (ruling := endpoint.cached(place))}
-    if unheard := {place: request for place, request in zip(places, requests, strict=True) if place not in rulings}:
-        rulings |= _ask(unheard, endpoint, workers, len(rulings))
-    return [(rulings[first], rulings[second]) for first, second in zip(places[::2], places[1::2], strict=True)]
+    replies = {place: reply for place in places if (reply := endpoint.cached(place))}
+    if missing := {place: request for place, request in zip(places, requests, strict=True) if place not in replies}:
+        replies |= _ask(missing, endpoint, workers, len(replies))
+    return [(replies[first], replies[second]) for first, second in zip(places[::2], places[1::2], strict=True)]
 
 
 def _ask(
@@ -116,25 +115,25 @@ def _ask(
     return {place: job.result() for job, place in jobs.items()}
 
 
-def status(ruling: JudgeReply) -> str:
-    if ruling.rejected or ruling.refused:
-        return "rejected" if ruling.rejected else "refused"
-    return "scored" if read_marks(ruling.text) else "refused" if REFUSAL.search(ruling.text) else "unreadable"
+def status(reply: JudgeReply) -> str:
+    if reply.rejected or reply.refused:
+        return "rejected" if reply.rejected else "refused"
+    return "scored" if read_marks(reply.text) else "refused" if REFUSAL.search(reply.text) else "unreadable"
 
 
-class Verdict:
+class Judgement:
     """A question counts only if both of its replies can be scored; one order alone would bring the bias back."""
 
-    def __init__(self, cases: Sequence[Case], rulings: Sequence[tuple[JudgeReply, JudgeReply]]) -> None:
-        self._cases, self._rulings = cases, rulings
-        self.replies = Counter(status(ruling) for pair in rulings for ruling in pair)
-        kept = [n for n, pair in enumerate(rulings) if {*map(status, pair)} == {"scored"}]
+    def __init__(self, cases: Sequence[Case], replies: Sequence[tuple[JudgeReply, JudgeReply]]) -> None:
+        self._cases, self._pairs = cases, replies
+        self.replies = Counter(status(reply) for pair in replies for reply in pair)
+        kept = [n for n, pair in enumerate(replies) if {*map(status, pair)} == {"scored"}]
         if not kept:
-            example = next(ruling.text for pair in rulings for ruling in pair if status(ruling) != "scored")
+            example = next(reply.text for pair in replies for reply in pair if status(reply) != "scored")
             raise DamroError(f"no question could be scored ({self._unscored()}); one reply was {quoted(example, 200)}")
         self.scored = len(kept)
         # [questions, order, criterion, side]
-        marks = np.array([[read_marks(ruling.text) for ruling in rulings[n]] for n in kept])
+        marks = np.array([[read_marks(reply.text) for reply in replies[n]] for n in kept])
         marks[:, 1] = marks[:, 1, :, ::-1].copy()
         leads = np.sign(marks[..., 0] - marks[..., 1])
         self.reversals = int((leads[:, 0] * leads[:, 1] < 0).any(-1).sum())
@@ -155,15 +154,15 @@ class Verdict:
         """One for each reply."""
         return [
             {"id": case.question.id, "image": case.question.image, "prompt": case.question.text, "order": order}
-            | {"status": status(ruling), "reply": ruling.text}
-            | (marks._asdict() if status(ruling) == "scored" and (marks := read_marks(ruling.text)) else {})
-            for case, pair in zip(self._cases, self._rulings, strict=True)
-            for order, ruling in zip(("ab", "ba"), pair, strict=True)
+            | {"status": status(reply), "reply": reply.text}
+            | (marks._asdict() if status(reply) == "scored" and (marks := read_marks(reply.text)) else {})
+            for case, pair in zip(self._cases, self._pairs, strict=True)
+            for order, reply in zip(("ab", "ba"), pair, strict=True)
         ]
 
     def table(self, notes: list[str]) -> Table:
         rows = [
-            [label, *(scores.cell("all", column, signed=label == "B - A") for column in self._task.columns)]
+            [label, *(cell(scores, "all", column, signed=label == "B - A") for column in self._task.columns)]
             for label, scores in zip(("A", "B", "B - A"), self.scores.values(), strict=True)
         ]
         counts = f"{self.scored} of {len(self._cases)} questions were scored. Replies not scored: {self._unscored()}."

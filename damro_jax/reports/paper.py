@@ -1,19 +1,17 @@
 """A run beside the paper's figures, and where the two protocols part."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from damro_jax.methods import make_decoding
 from damro_jax.reports.tables import Table, with_interval
 from damro_jax.runs.folder import changes
 from damro_jax.runs.grid import Variant
+from damro_jax.runs.runner import Run
 from damro_jax.scoring.intervals import Estimate
-from damro_jax.scoring.scores import mark, rounded, score
+from damro_jax.scoring.scores import count, rounded, score
 from damro_jax.tasks import published
 from damro_jax.tasks.base import Answers, Task
-
-if TYPE_CHECKING:
-    from damro_jax.runs.runner import Run
 
 PAPER_METHODS = ("original", "vcd", "m3id", "damro")
 OUTSIDE = "\u2020"
@@ -36,55 +34,55 @@ class Pairing(NamedTuple):
         return self._asdict() | rounded({"ours": self.ours._asdict(), "published": self.published})
 
 
-def reference_family(run: "Run") -> str:
+def reference_family(run: Run) -> str:
     """Whose figures stand beside this run's."""
-    family = run.subject.checkpoint.family.name
+    family = run.model.checkpoint.family.name
     return family if family in published.MODELS else "llava"
 
 
-def beside_the_paper(run: "Run", answers: dict[str, Answers], *, regardless: bool = False) -> list[Pairing]:
+def beside_the_paper(run: Run, answers: dict[str, Answers], *, regardless: bool = False) -> list[Pairing]:
     """For the paper's models on its questions, or `regardless` of that. Ours are scored with the paper's parser."""
-    if not (regardless or run.subject.is_paper_model):
+    if not (regardless or run.model.is_paper_model):
         return []
-    task = run.task.as_in_paper()
+    task, family = run.task.as_in_paper(), reference_family(run)
     splits = published.paper_splits(task, by_name=True) if regardless else {}
     splits |= published.paper_splits(task)
     figures = {}
     for variant in run.variants if splits else ():
         # Of a grid, only the paper's own point.
         if not any(name in variant.swept for name, _, _ in _other_settings(run, variant)):
-            outliers = getattr(variant.decoding.method, "outliers", None)
-            figures[variant.name] = published.figures(task, reference_family(run), variant.method, outliers)
-    marks = {name: mark(task, answers[name]) for name, found in figures.items() if found}
+            alone = (family, variant.method) == ("llava", "outliers-only")
+            figures[variant.name] = task.published(family, variant.method, alone and variant.settings()["outliers"])
+    counts = {name: count(task, answers[name]) for name, found in figures.items() if found}
     return [
         Pairing(name, split, metric, scores.estimates[split][metric], value)
-        for name, scores in (score(task, marks) if marks else {}).items()
+        for name, scores in (score(task, counts) if counts else {}).items()
         for split in scores.draws
         for metric, value in figures[name].get(splits.get(split, ""), {}).items()
     ]
 
 
-def _other_settings(run: "Run", variant: Variant) -> list[tuple[str, Any, Any]]:
+def _other_settings(run: Run, variant: Variant) -> list[tuple[str, Any, Any]]:
     """Each setting that is not the paper's, with the paper's value and ours. No seed repeats the paper's draws."""
     if variant.method not in (*PAPER_METHODS, "outliers-only"):
         return []
-    paper = make_decoding(variant.method).with_defaults(run.subject.checkpoint.defaults(run.task.defaults_for))
+    paper = make_decoding(variant.method).with_defaults(run.model.checkpoint.defaults(run.task.defaults_for))
     free = ("seed", "outliers") if variant.method == "outliers-only" else ("seed",)
     found = [(name.rpartition(".")[2], *values) for name, *values in changes(asdict(paper), asdict(variant.decoding))]
     return [change for change in found if change[0] not in free]  # type: ignore[misc]
 
 
-def departures(run: "Run") -> list[str]:
+def departures(run: Run) -> list[str]:
     """Where this run's protocol is not the paper's."""
     task, model, methods = run.task, run.settings["model"], {variant.method for variant in run.variants}
-    family, name = model["family"], run.subject.checkpoint.name
+    family, name = model["family"], run.model.checkpoint.name
     found = {
         "Each published figure is one sampled run, from PyTorch's random numbers, which no seed here repeats.": True,
         f"The model is {name}, but the published figures are {published.MODELS[reference_family(run)]}'s.": (
-            not run.subject.is_paper_model
+            not run.model.is_paper_model
         ),
         f"The {task.title} data is not the paper's.": not published.is_paper_data(task),
-        "DAMRO for SmolVLM is our extension, and its POPE prompt asks for yes or no.": family == "smolvlm",
+        "DAMRO for SmolVLM is our extension.": family == "smolvlm",
         f"Arithmetic is {model['dtype']}; the released code runs in float32.": model["dtype"] != "float32",
         f"The decoder's weights are held as {model['quantize']}.": bool(model["quantize"]),
         "Pictures are padded to a square; the released code crops them.": model["pad"],
@@ -97,10 +95,7 @@ def departures(run: "Run") -> list[str]:
         ),
         "VCD's noise is drawn once per image and seed; its own code draws it per question.": "vcd" in methods,
         "M3ID is a reconstruction: the paper's version of it was not released.": "m3id" in methods,
-        "CHAIR looks up plurals; the paper lemmatises with WordNet (--lemmatizer wordnet).": (
-            task.scoring().get("lemmatizer") == "plurals"
-        ),
-    }
+    } | dict.fromkeys(task.departures(family), True)
     for variant in run.variants:
         for setting, paper, ours in _other_settings(run, variant):
             found[f"{setting} is {ours} here, and {paper} in the paper."] = setting not in variant.swept
@@ -118,6 +113,6 @@ def published_table(task: Task, pairings: list[Pairing], notes: list[str]) -> Ta
             flag = f" {OUTSIDE}" if pairing.outside else "  "
             rows[-1] += [with_interval(pairing.ours, column.decimals), f"{pairing.published:.{column.decimals}f}{flag}"]
     header = ["method", "split", *(heading for column in columns for heading in (column.heading, "published"))]
-    parser = " Ours are scored with the paper's parser." if task.name == "pope" else ""
-    legend = f"{OUTSIDE} marks a published figure outside our 95% interval.{parser}"
+    parser = " Ours are scored with the paper's parser." if "parser" in task.scoring() else ""
+    legend = f"{OUTSIDE} counts a published figure outside our 95% interval.{parser}"
     return Table(f"{task.title} beside the published PyTorch figures", header, rows, [legend, *notes], labels=2)

@@ -6,14 +6,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from damro_jax.reports.paper import (
-    OUTSIDE,
-    Pairing,
-    beside_the_paper,
-    departures,
-    published_table,
-    reference_family,
-)
+from damro_jax.reports.paper import OUTSIDE, Pairing, beside_the_paper, departures, published_table, reference_family
 from damro_jax.reports.results import Evaluation
 from damro_jax.reports.tables import Table, markdown_text
 from damro_jax.runs.folder import read_run
@@ -59,7 +52,7 @@ class Report:
             f"{published.MODELS[reference_family(run)]} lie outside our 95% intervals, and are marked {OUTSIDE}. "
             "The intervals come from resampling images. A published figure has sampling noise of its own."
         )
-        self.comparable = run.subject.is_paper_model and all(published.is_paper_data(each.task) for each in evaluations)
+        self.comparable = run.model.is_paper_model and all(published.is_paper_data(each.task) for each in evaluations)
         hardware, versions = record["hardware"], record["versions"]
         devices = hardware["hosts"] * hardware["mesh"]["data"] * hardware["mesh"]["model"]
         self.facts = {

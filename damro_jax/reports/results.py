@@ -2,27 +2,29 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from damro_jax.checkpoint.loaded import LoadedModel
 from damro_jax.reports.paper import Pairing, beside_the_paper, departures, published_table
 from damro_jax.reports.sweep import draw_sweep
-from damro_jax.reports.tables import Table, as_text
+from damro_jax.reports.tables import INTERVALS, Table, as_text, cell
 from damro_jax.runs.folder import FORMAT
-from damro_jax.runs.grid import BASELINE, CONTROLS, GREEDY, Variant
+from damro_jax.runs.grid import BASELINE, CONTROLS, GREEDY, Methods, Variant
+from damro_jax.runs.hosts import Hosts, join
+from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
+from damro_jax.runs.runner import DEFAULT_METHODS, Run
+from damro_jax.runs.work import Lengths
 from damro_jax.scoring.intervals import RESAMPLES
-from damro_jax.scoring.scores import Marks, Scores, headline_columns, mark, rounded, score, shown_splits, table_notes
+from damro_jax.scoring.scores import Counts, Scores, count, headline_columns, rounded, score, shown_splits
 from damro_jax.scoring.yes_bias import greedy_with_bias, sampled_with_bias
-from damro_jax.support.files import write_file, write_json
-from damro_jax.tasks.base import Answers, Column, YesNoTask
+from damro_jax.support.files import PathName, as_path, write_file, write_json
+from damro_jax.tasks.base import Answers, Column, Task, YesNoTask
+from damro_jax.tasks.registry import benchmark_named, load_task
 
-if TYPE_CHECKING:
-    from damro_jax.runs.runner import Run
-
-OUTPUTS = ("answers", "scores.json", "expected.json", "statistics.json", "sweep.png")
 SAMPLED, EXPECTED = "scores", "expected"
-OTHER_TOKENS = Column("unparsed", "other tokens")
+OTHER_TOKENS = Column("unparsed", "first token is neither")
 
 Values = dict[str, dict[str, dict[str, float]]]
 """By method, split and metric."""
@@ -35,7 +37,7 @@ def yes_bias_name(variant: Variant) -> str:
 class Evaluation:
     """`print` it for the tables."""
 
-    def __init__(self, run: "Run", folder: Path, answers: dict[str, Answers]) -> None:
+    def __init__(self, run: Run, folder: Path, answers: dict[str, Answers]) -> None:
         self.run, self.task, self.folder = run, run.task, folder
         self.answers = answers
         """By method and split, in the questions' order."""
@@ -67,9 +69,9 @@ class Evaluation:
         """By kind, then method."""
         if not (self.answers and self.task.scored):
             return {}
-        marks = {(kind, name): found for kind, named in self._marks().items() for name, found in named.items()}
+        counts = {(kind, name): found for kind, named in self._counts().items() for name, found in named.items()}
         measured: dict[str, dict[str, Scores]] = {}
-        for (kind, name), scores in score(self.task, marks).items():
+        for (kind, name), scores in score(self.task, counts).items():
             measured.setdefault(kind, {})[name] = scores
         return measured
 
@@ -103,42 +105,30 @@ class Evaluation:
         """The methods whose gains the controls put to the test."""
         return [v for v in self.run.variants if self.run.controls and v.method not in (BASELINE, *CONTROLS)]
 
-    def _marks(self) -> dict[str, dict[str, Marks]]:
-        task, splits = self.task, self.task.splits
+    def _counts(self) -> dict[str, dict[str, Counts]]:
+        """By kind, then method."""
+        task = self.task
         if not isinstance(task, YesNoTask):
-            return {SAMPLED: {name: mark(task, answers) for name, answers in self.answers.items()}}
-
-        def said(name: str) -> np.ndarray:
-            return np.concatenate([task.verdicts(split, self.answers[name][split]) for split in splits])
-
-        def first_token(name: str) -> np.ndarray:
-            return np.array([answer[-2:] for split in splits for answer in self.answers[name][split]])
-
-        # The greedy control draws nothing, so what it says is what to expect of it.
-        expected = {name: (said if v.method == GREEDY else first_token)(name) for name, v in self._variants.items()}
-        sampled = {} if self.run.expected_only else {name: said(name) for name in self._variants}
+            return {SAMPLED: {name: count(task, answers) for name, answers in self.answers.items()}}
+        sampled, expected = {}, {}
+        for name, answers in self.answers.items():
+            sampled[name] = np.concatenate([task.verdicts(split, answers[split]) for split in task.splits])
+            first_token = np.array([(answer.yes, answer.no) for _, answer in task.pairs(answers)])
+            # The greedy control draws nothing, so what it says is what to expect of it.
+            expected[name] = sampled[name] if self._variants[name].method == GREEDY else first_token
         for target in self._targets():
             plain, name = expected[self._baseline(target)], yes_bias_name(target)
+            with_bias = greedy_with_bias if target.decoding.greedy else sampled_with_bias
+            sampled[name] = with_bias(plain, sampled[target.name][:, 0].mean())
             expected[name] = sampled_with_bias(plain, expected[target.name][:, 0].mean())
-            if sampled:
-                with_bias = greedy_with_bias if target.decoding.greedy else sampled_with_bias
-                sampled[name] = with_bias(plain, sampled[target.name][:, 0].mean())
-        ends = np.cumsum([len(asked) for asked in splits.values()])
-        return {
-            kind: {
-                name: {
-                    s: task.mark_verdicts(s, part) for s, part in zip(splits, np.split(verdicts, ends), strict=False)
-                }
-                for name, verdicts in named.items()
-            }
-            for kind, named in {SAMPLED: sampled, EXPECTED: expected}.items()
-        }
+        kinds = {EXPECTED: expected} if self.run.expected_only else {SAMPLED: sampled, EXPECTED: expected}
+        return {kind: _count_verdicts(task, verdicts) for kind, verdicts in kinds.items()}
 
     def save(self) -> None:
         """Scores come last, so that a folder with scores is whole."""
         if not self.run.expected_only:
             for name, answers in self.answers.items():
-                for file, text in self.task.answer_files(answers, self.run.subject.checkpoint.name).items():
+                for file, text in self.task.answer_files(answers, self.run.model.checkpoint.name).items():
                     write_file(self.folder / "answers" / name / file, text)
         if not self.measured:
             return
@@ -170,7 +160,7 @@ class Evaluation:
     def _scores_table(self) -> Table:
         task, first = self.task, next(iter(self.measured))
         columns = [(first, column) for column in task.columns]
-        notes = table_notes(task, next(iter(self.answers.values())))
+        notes = [task.legend(), INTERVALS, *task.caveats(next(iter(self.answers.values())))]
         if not self.run.expected_only:
             notes += [f"{name}: {text}" for name, answers in self.answers.items() for text in task.warnings(answers)]
         if EXPECTED in self.measured:
@@ -179,7 +169,7 @@ class Evaluation:
             else:
                 columns = [(kind, OTHER_TOKENS if c.metric == OTHER_TOKENS.metric else c) for kind, c in columns]
             notes.append(
-                "Expected scores are exact for sampling the first token; the share left on other tokens is wrong."
+                "Expected scores are exact for sampling the first token; a token that is neither yes nor no is wrong."
             )
             if self._targets():
                 notes.append(
@@ -187,7 +177,7 @@ class Evaluation:
                 )
         splits = [task.overall_name] if self._is_grid else shown_splits(task)
         rows = [
-            [name, split, *(self.measured[kind][name].cell(split, column) for kind, column in columns)]
+            [name, split, *(cell(self.measured[kind][name], split, column) for kind, column in columns)]
             for name in self.measured[first]
             for split in splits
         ]
@@ -199,7 +189,7 @@ class Evaluation:
         task = self.task
         columns = [(kind, column) for kind in self.measured for column in headline_columns(task)]
         rows = [
-            [name, *(self.differences[kind][name].cell(task.overall_name, c, signed=True) for kind, c in columns)]
+            [name, *(cell(self.differences[kind][name], task.overall_name, c, signed=True) for kind, c in columns)]
             for name in next(iter(self.differences.values()))
         ]
         header = ["methods", *(_heading(task, *pair) for pair in columns)]
@@ -207,5 +197,54 @@ class Evaluation:
         return Table(f"{task.title}: paired differences in the {task.overall_name}", header, rows, [note])
 
 
-def _heading(task: Any, kind: str, column: Column) -> str:
+def _heading(task: Task, kind: str, column: Column) -> str:
     return f"expected {column.heading}" if kind == EXPECTED and column.metric in task.headline else column.heading
+
+
+def _count_verdicts(task: YesNoTask, verdicts: dict[str, np.ndarray]) -> dict[str, Counts]:
+    """From each method's verdicts on the questions of all splits in a row."""
+    starts = np.cumsum([len(asked) for asked in task.splits.values()])[:-1]
+    counts = {}
+    for name, said in verdicts.items():
+        parts = zip(task.splits, np.split(said, starts), strict=True)
+        counts[name] = {split: task.count_verdicts(split, part) for split, part in parts}
+    return counts
+
+
+def complete(run: Run, out: PathName, hosts: Hosts, batch_size: int | None = None) -> Evaluation:
+    """Answer what is left, and write the results."""
+    with run.answered(out, hosts, batch_size) as answers:
+        evaluation = Evaluation(run, as_path(out), answers)
+        evaluation.save()
+    return evaluation
+
+
+def run_evaluation(
+    model: LoadedModel | PathName,
+    task: str | Task,
+    out: PathName,
+    *,
+    method: Methods = DEFAULT_METHODS,
+    controls: bool = False,
+    expected_only: bool = False,
+    batch_size: int | None = None,
+    lengths: Lengths = None,
+    distributed: bool = False,
+    **options: Any,
+) -> Evaluation:
+    """Do what `damro evaluate TASK` does, with its options as keywords.
+
+    `model` is a loaded Model or a name. `method` takes names or Method objects. `alpha`, `beta`, `outliers` and `seed`
+    take a value or a list. `lengths` fixes the number of tokens in every answer, or in each question's, for timing
+    random weights. With `distributed`, the result is empty on every host but the first.
+    """
+
+    def take(names: Any) -> dict[str, Any]:
+        return {name: options.pop(name) for name in names if name in options}
+
+    with join(distributed) as hosts:
+        lazy = LazyModel(model, **take([*MODEL_OPTIONS, "paper_model"]))
+        if isinstance(task, str):
+            task = load_task(task, take(option.name for option in benchmark_named(task).task.options))
+        run = Run(lazy, task, method, options, controls=controls, expected_only=expected_only, lengths=lengths)
+        return complete(run, out, hosts, batch_size)

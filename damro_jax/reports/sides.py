@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from damro_jax.runs.folder import IMAGES, JOURNAL, RECORD, read_run
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path
-from damro_jax.tasks.catalog import reader_named
+from damro_jax.tasks.registry import StudiedTask, benchmark_named
 from damro_jax.tasks.replies import AnswerSet
 
 
@@ -99,12 +99,11 @@ def _finished_run(folder: Path) -> dict[str, Any]:
 
 
 def _task_of(run: dict[str, Any]) -> str:
-    """A study's answers are CHAIR's captions."""
-    return "chair" if run["settings"]["task"] == "study" else run["settings"]["task"]
+    return StudiedTask.name if run["settings"]["task"] == "study" else run["settings"]["task"]
 
 
 def _answer_files(folder: Path, run: dict[str, Any]) -> list[Path]:
-    names = reader_named(_task_of(run)).run_files(list(run["data"]["questions"]))
+    names = benchmark_named(_task_of(run)).reader.run_files(list(run["data"]["questions"]))
     return [folder / name for name in names]
 
 

@@ -18,6 +18,7 @@ FORMAT = 1
 RECORD = "run.json"
 JOURNAL = "journal.jsonl"
 IMAGES = "images.json"
+OUTPUTS = ("answers", "scores.json", "expected.json", "statistics.json", "sweep.png")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -59,7 +60,7 @@ class RunFolder:
         self, path: PathName, settings: dict[str, Any], about: dict[str, Any], outputs: Sequence[str] = ()
     ) -> None:
         self.path = as_path(path)
-        self._record = json.loads(json.dumps({"format": FORMAT, **about, "settings": settings}))
+        self.record = json.loads(json.dumps({"format": FORMAT, **about, "settings": settings}))
         self._outputs = (JOURNAL, *outputs)
 
     def __enter__(self) -> Self:
@@ -91,27 +92,23 @@ class RunFolder:
     def append(self, entry: Any) -> None:
         self._journal.append(entry)
 
-    @property
-    def record(self) -> dict[str, Any]:
-        return self._record
-
     def describe(self, **about: Any) -> None:
         """Add to the record."""
-        if (record := self._record | about) != self._record:
-            self._record = record
+        if (record := self.record | about) != self.record:
+            self.record = record
             write_json(self.path / RECORD, record)
 
     def _begin(self) -> None:
         if taken := [name for name in self._outputs if (self.path / name).exists()]:
             raise DamroError(f"{self.path}: holds {taken[0]} but no {RECORD}; choose another folder")
-        write_json(self.path / RECORD, self._record)
+        write_json(self.path / RECORD, self.record)
 
     def _resume(self) -> None:
         record = read_run(self.path)
-        if changed := [describe_change(*change) for change in changes(record["settings"], self._record["settings"])]:
+        if changed := [describe_change(*change) for change in changes(record["settings"], self.record["settings"])]:
             listed = "; ".join(changed[:4]) + ("; and more" if len(changed) > 4 else "")
             raise DamroError(f"{self.path}: holds a run with other settings ({listed}); choose another folder")
-        self._record = record
+        self.record = record
 
     def _undo_if_fruitless(self, failure: type[BaseException] | None, *_: Any) -> None:
         """A new run that fails before its first result does not bind the folder to its settings."""

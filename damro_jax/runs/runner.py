@@ -1,72 +1,39 @@
-"""One evaluation from start to end: check, resume, answer, score."""
+"""One run from start to end: check, resume and answer."""
 
 import base64
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from damro_jax.engine.host.checks import CheckedRequests, shapes_of
 from damro_jax.inputs.pictures import image_size
 from damro_jax.inputs.settings import require
-from damro_jax.reports.results import OUTPUTS, Evaluation
 from damro_jax.runs.fingerprints import Fingerprints, differences, method_fingerprint
-from damro_jax.runs.folder import IMAGES, RunFolder, changes, describe_change
+from damro_jax.runs.folder import IMAGES, OUTPUTS, RunFolder, changes, describe_change
 from damro_jax.runs.grid import Methods, Variant, make_variants
-from damro_jax.runs.hosts import Hosts, join
-from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
+from damro_jax.runs.hosts import Hosts
+from damro_jax.runs.lazy_model import LazyModel
 from damro_jax.runs.work import Entry, Lengths, Work, entry_for
 from damro_jax.support.errors import DamroError
-from damro_jax.support.files import PathName, as_path, digest, read_json, write_json
+from damro_jax.support.files import PathName, digest, read_json, write_json
 from damro_jax.support.progress import progress, remark
-from damro_jax.tasks.base import Task, YesNoTask
-from damro_jax.tasks.catalog import data_options, load_task
+from damro_jax.tasks.base import Answers, Task, YesNoTask
 from damro_jax.tasks.records import Problems, quoted
 
-if TYPE_CHECKING:
-    from damro_jax.model import Model
-
 DEFAULT_METHODS = ("original", "damro")
-
-
-def run_evaluation(
-    model: "Model | PathName",
-    task: str | Task,
-    out: PathName,
-    *,
-    method: Methods = DEFAULT_METHODS,
-    controls: bool = False,
-    expected_only: bool = False,
-    batch_size: int | None = None,
-    lengths: Lengths = None,
-    distributed: bool = False,
-    **options: Any,
-) -> Evaluation:
-    """Do what `damro evaluate TASK` does, with its options as keywords.
-
-    `model` is a loaded Model or a name. `method` takes names or Method objects. `alpha`, `beta`, `outliers` and `seed`
-    take a value or a list. `lengths` fixes the number of tokens in every answer, or in each question's, for timing
-    random weights. With `distributed`, the result is empty on every host but the first.
-    """
-
-    def take(names: Any) -> dict[str, Any]:
-        return {name: options.pop(name) for name in names if name in options}
-
-    with join(distributed) as hosts:
-        subject = LazyModel(model, **take([*MODEL_OPTIONS, "paper_model"]))
-        task = load_task(task, take(data_options(task))) if isinstance(task, str) else task
-        run = Run(subject, task, method, options, controls=controls, expected_only=expected_only, lengths=lengths)
-        return run.complete(out, hosts, batch_size)
 
 
 class Run:
     """Making one checks everything that can be checked without the model's weights."""
 
+    outputs: tuple[str, ...] = (IMAGES, *OUTPUTS)
+
     def __init__(
         self,
-        subject: LazyModel,
+        model: LazyModel,
         task: Task,
         methods: Methods,
         decoding: dict[str, Any],
@@ -77,9 +44,9 @@ class Run:
     ) -> None:
         if expected_only and not isinstance(task, YesNoTask):
             raise DamroError(f"--expected-only is for yes-or-no tasks, and {task.name} is not one")
-        checkpoint = subject.checkpoint
+        checkpoint = model.checkpoint
         defaults = checkpoint.defaults(task.defaults_for)
-        self.subject, self.task, self.controls, self.expected_only = subject, task, controls, expected_only
+        self.model, self.task, self.controls, self.expected_only = model, task, controls, expected_only
         self.variants: list[Variant] = make_variants(
             methods, decoding, defaults, controls=controls, expected_only=expected_only
         )
@@ -90,7 +57,7 @@ class Run:
             "task": task.name,
             "prompt": task.prompt(task.questions[0]._replace(text="{question}"), family),
             "questions": self.work.digest,
-            "model": subject.settings(),
+            "model": model.settings(),
             "expected_only": expected_only,
             "methods": {variant.name: variant.settings() for variant in self.variants},
             # The journal names a method by its place.
@@ -98,13 +65,13 @@ class Run:
         }
 
     def fingerprints(self) -> Fingerprints:
-        shapes, weights = shapes_of(self.checked.processor), self.subject.weights_digest()
+        shapes, weights = shapes_of(self.checked.processor), self.model.weights_digest()
         methods = {variant.name: method_fingerprint(variant.decoding, shapes) for variant in self.variants}
         return {"methods": methods} | ({"weights": weights} if weights else {})
 
     def _check(self) -> CheckedRequests:
         try:
-            return self.subject.checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
+            return self.model.checkpoint.check(self.work.requests, [variant.decoding for variant in self.variants])
         except DamroError:
             # That check stops at the first broken image, and the user needs all of them.
             problems = Problems()
@@ -112,15 +79,18 @@ class Run:
             problems.check()
             raise
 
-    def complete(self, out: PathName, hosts: Hosts, batch_size: int | None = None) -> Evaluation:
+    @contextmanager
+    def answered(self, out: PathName, hosts: Hosts, batch_size: int | None = None) -> Iterator[dict[str, Answers]]:
+        """Every variant's answers, with the folder still locked. Hosts other than the first get none."""
         require("batch_size", batch_size, 1, whole=True)
         with ExitStack() as stack:
-            folder = stack.enter_context(self._folder(out)) if hosts.index == 0 else None
-            if folder:
-                self._recall(folder)
+            folder = None
+            if hosts.index == 0:
+                folder = RunFolder(out, self.settings, {"model": self.model.checkpoint.name}, self.outputs)
+                self._recall(stack.enter_context(folder))
             done = self._agree(hosts)
             if not done.all():
-                about = self.subject.environment(hosts.count)
+                about = self.model.environment(hosts.count)
                 entries = hosts.gather(self._answer(done, hosts, batch_size))
                 if folder:
                     # Weights from the hub are here by now, and can be told apart from others.
@@ -129,16 +99,9 @@ class Run:
                     self._keep(entries, folder, done)
             elif folder:
                 remark(f"{folder.path} holds every answer already")
-            if folder is None:
-                return Evaluation(self, as_path(out), {})
-            folder.describe(scoring=self.task.scoring())
-            answers = {variant.name: self.work.answers(n) for n, variant in enumerate(self.variants)}
-            evaluation = Evaluation(self, folder.path, answers)
-            evaluation.save()
-            return evaluation
-
-    def _folder(self, out: PathName) -> RunFolder:
-        return RunFolder(out, self.settings, {"model": self.subject.checkpoint.name}, (IMAGES, *OUTPUTS))
+            if folder:
+                folder.describe(scoring=self.task.scoring())
+            yield {variant.name: self.work.answers(n) for n, variant in enumerate(self.variants) if folder}
 
     def _match_fingerprints(self, folder: RunFolder) -> None:
         recorded, found = folder.record.get("fingerprints", {}), self.fingerprints()
@@ -181,7 +144,7 @@ class Run:
         wanted = self.work.share(done, hosts.index, hosts.count)
         if wanted == []:
             return
-        for result in self.subject.model.answer(
+        for result in self.model.loaded.answer(
             self.checked,
             wanted=wanted,
             short=isinstance(self.task, YesNoTask),

@@ -3,7 +3,7 @@
 A statistic is a function of counts summed over images, so a resample costs one row of a matrix product.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,9 +49,3 @@ def estimate(draws: np.ndarray) -> Estimate:
         return Estimate(float(draws[0]), np.nan, np.nan)
     outside = int(TAIL * defined)
     return Estimate(float(draws[0]), float(ordered[outside]), float(ordered[defined - 1 - outside]))
-
-
-def bootstrap(counts: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray]) -> Estimate:
-    """A statistic of counts [images, ...], with its interval. It maps sums [draws, ...] to values [draws]."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return estimate(statistic(resampled_sums(counts)))

@@ -53,8 +53,8 @@ class Endpoint:
 
     def cached(self, place: Path) -> JudgeReply | None:
         with contextlib.suppress(DamroError, TypeError, AttributeError):
-            ruling = JudgeReply(**read_json(place))
-            return None if ruling.is_blank else ruling
+            reply = JudgeReply(**read_json(place))
+            return None if reply.is_blank else reply
         return None
 
     @cached_property
@@ -82,15 +82,15 @@ class Endpoint:
             )
             choice = completion.choices[0]
             refusal = getattr(choice.message, "refusal", None)
-            ruling = JudgeReply(
+            reply = JudgeReply(
                 str(choice.message.content or refusal or ""), bool(refusal) or choice.finish_reason == "content_filter"
             )
-            if ruling.is_blank or (choice.finish_reason == "length" and not read_marks(ruling.text)):
-                return ruling
+            if reply.is_blank or (choice.finish_reason == "length" and not read_marks(reply.text)):
+                return reply
         except openai.BadRequestError as error:
             if error.code not in ("content_filter", "content_policy_violation"):
                 return JudgeReply(self._without_key(error.message), rejected=True)
-            ruling = JudgeReply(self._without_key(error.message), refused=True)
+            reply = JudgeReply(self._without_key(error.message), refused=True)
         except openai.AuthenticationError:
             # Its message may quote part of the key.
             raise DamroError(f"the endpoint did not accept {KEY_VARIABLE} (HTTP 401)") from None
@@ -98,8 +98,8 @@ class Endpoint:
             raise DamroError(f"the endpoint failed: {quoted(self._without_key(error.message), 200)}") from None
         except (AttributeError, IndexError, TypeError, ValueError):
             raise DamroError("the endpoint's reply is not a chat completion; check --base-url") from None
-        write_json(place, ruling._asdict())
-        return ruling
+        write_json(place, reply._asdict())
+        return reply
 
     def _without_key(self, message: str) -> str:
         return message.replace(self._key, "[key]")

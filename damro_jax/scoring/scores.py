@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from damro_jax.reports.tables import Table, with_interval
 from damro_jax.scoring.intervals import Estimate, estimate, resampled_sums
 from damro_jax.tasks.base import Answers, Column, Metrics, Task
 
-Marks = dict[str, np.ndarray]
+Counts = dict[str, np.ndarray]
 """By split: [questions, counts]."""
 Estimates = dict[str, dict[str, Estimate]]
 """By split, then metric."""
-INTERVALS = "Brackets hold 95% intervals, from resampling images."
 
 
 @dataclass(frozen=True)
@@ -51,38 +49,32 @@ class Scores:
             for split, metrics in self.estimates.items()
         }
 
-    def cell(self, split: str, column: Column, *, signed: bool = False) -> str:
-        found = self.estimates[split][column.metric]
-        if column.metric in self.task.headline:
-            return with_interval(found, column.decimals, signed=signed)
-        return f"{found.value:.{column.decimals}f}"
-
 
 def rounded(value: Any) -> Any:
     """To two decimals, which hides the last bits of probabilities: those can depend on how work was batched."""
     return {key: rounded(item) for key, item in value.items()} if isinstance(value, dict) else round(value, 2) + 0.0
 
 
-def mark(task: Task, answers: Answers) -> Marks:
-    return {split: task.marks(split, answers[split]) for split in task.splits}
+def count(task: Task, answers: Answers) -> Counts:
+    return {split: task.counts(split, answers[split]) for split in task.splits}
 
 
-def score(task: Task, marks: Mapping[Any, Marks]) -> dict[Any, Scores]:
+def score(task: Task, counted: Mapping[Any, Counts]) -> dict[Any, Scores]:
     """All are resampled alike, so their differences are paired."""
     places, strata = _images(task)
-    width = next(iter(next(iter(marks.values())).values())).shape[1]
-    counts = np.zeros((len(strata), len(marks), len(places), width))
-    for row, marked in enumerate(marks.values()):
+    width = next(iter(next(iter(counted.values())).values())).shape[1]
+    counts = np.zeros((len(strata), len(counted), len(places), width))
+    for row, by_split in enumerate(counted.values()):
         for column, (split, images) in enumerate(places.items()):
-            totals = [np.bincount(images, weights, len(strata)) for weights in marked[split].T]
+            totals = [np.bincount(images, weights, len(strata)) for weights in by_split[split].T]
             counts[:, row, column] = np.transpose(totals)
     sums = np.ascontiguousarray(resampled_sums(counts, strata).transpose(1, 2, 3, 0))
-    return {name: _from_sums(task, [split.T for split in summed]) for name, summed in zip(marks, sums, strict=True)}
+    return {name: _from_sums(task, [split.T for split in summed]) for name, summed in zip(counted, sums, strict=True)}
 
 
-def plain_values(task: Task, marks: Marks) -> dict[str, dict[str, float]]:
+def plain_values(task: Task, counts: Counts) -> dict[str, dict[str, float]]:
     """The scores alone, with no resampling."""
-    return _from_sums(task, [marks[split].sum(0, keepdims=True) for split in task.splits]).values()
+    return _from_sums(task, [counts[split].sum(0, keepdims=True) for split in task.splits]).values()
 
 
 def _from_sums(task: Task, sums: list[np.ndarray]) -> Scores:
@@ -109,13 +101,3 @@ def shown_splits(task: Task) -> list[str]:
 
 def headline_columns(task: Task) -> list[Column]:
     return [column for column in task.columns if column.metric in task.headline]
-
-
-def table_notes(task: Task, answers: Answers) -> list[str]:
-    return [task.legend(), INTERVALS, *task.caveats(answers)]
-
-
-def scores_table(scores: Scores, notes: list[str]) -> Table:
-    task = scores.task
-    rows = [[split, *(scores.cell(split, column) for column in task.columns)] for split in shown_splits(task)]
-    return Table(task.title, ["split", *(c.heading for c in task.columns)], rows, notes)

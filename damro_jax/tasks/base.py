@@ -39,6 +39,20 @@ class Column(NamedTuple):
     decimals: int = 2
 
 
+class Option(NamedTuple):
+    """A keyword of a task's loader, and the command option of that name. Without a `metavar` it is a flag."""
+
+    name: str
+    metavar: str | None
+    help: str
+    many: bool = False
+    scoring: bool = False
+    """Whether it changes scores but no answer, so that `score` and `compare` take it too."""
+
+
+IMAGES = Option("images", "DIR", "the pictures (default: beside the question file, or else fetched from COCO val2014)")
+
+
 class Outcome(NamedTuple):
     right: bool | None
     """None where nothing says what is right."""
@@ -50,6 +64,8 @@ Splits = dict[str, list[Question]]
 Answers = dict[str, list[Answer]]
 """By split, in the questions' order."""
 Metrics = dict[str, np.ndarray]
+Figures = dict[str, dict[str, float]]
+"""By split, then metric."""
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -63,10 +79,14 @@ def percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Task:
-    """Questions to answer. Every score is a function of marks summed over questions, so it resamples cheaply."""
+    """Questions to answer. Every score is a function of counts summed over questions, so it resamples cheaply."""
 
     name: ClassVar[str]
     title: ClassVar[str]
+    about: ClassVar[str]
+    """A few words for --help."""
+    options: ClassVar[tuple[Option, ...]]
+    """The first one names the questions."""
     defaults_for: ClassVar[str] = "other"
     """Which of the model family's defaults apply."""
     id_key: ClassVar[str] = "question_id"
@@ -79,6 +99,9 @@ class Task:
     overall_name: ClassVar[str] = "mean"
     gist_name: ClassVar[str] = "texts"
     """What `outcome` reads off the answers."""
+    paper_splits: ClassVar[tuple[str, ...]] = ()
+    """The splits that the DAMRO paper reports, in its table number `paper_table`."""
+    paper_table: ClassVar[int]
 
     splits: Splits
     files: dict[str, str] = field(default_factory=dict)
@@ -91,6 +114,9 @@ class Task:
     @property
     def scored(self) -> bool:
         return bool(self.columns)
+
+    def pairs(self, answers: Answers) -> list[tuple[Question, Answer]]:
+        return [pair for split, asked in self.splits.items() for pair in zip(asked, answers[split], strict=True)]
 
     def prompt(self, question: Question, family: str) -> str:
         return question.text
@@ -132,12 +158,12 @@ class Task:
         """Equal for the questions that are resampled together."""
         return question.image
 
-    def marks(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+    def counts(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
         """What each answer adds to the counts: [questions, counts]."""
         raise NotImplementedError
 
     def metrics(self, sums: np.ndarray) -> Metrics:
-        """From marks summed over questions: [..., counts]."""
+        """From counts summed over questions: [..., counts]."""
         raise NotImplementedError
 
     def overall(self, splits: Sequence[Metrics]) -> Metrics:
@@ -154,7 +180,7 @@ class Task:
         """What the scorer found in one answer."""
         return {}
 
-    def summary(self, values: dict[str, dict[str, float]], *, by_split: bool) -> dict[str, Any]:
+    def summary(self, values: Figures, *, by_split: bool) -> dict[str, Any]:
         """What `damro score --json` prints, from the metrics of each split and of the whole."""
         return values if by_split else values[self.overall_name]
 
@@ -194,6 +220,14 @@ class Task:
         """The same task, scored as the paper scores it where that needs nothing more."""
         return self
 
+    def published(self, family: str, method: str, top_tokens: int = 0) -> Figures:
+        """What the paper reports, if anything. `top_tokens` is for decoding from that many outliers alone."""
+        return {}
+
+    def departures(self, family: str) -> list[str]:
+        """Where this task's prompt or scoring is not the paper's."""
+        return []
+
 
 @dataclass
 class YesNoTask(Task):
@@ -206,7 +240,7 @@ class YesNoTask(Task):
         return Outcome(said == question.label, said or "unparsed")
 
     def warnings(self, answers: Answers) -> list[str]:
-        pairs = [pair for split, asked in self.splits.items() for pair in zip(asked, answers[split], strict=True)]
+        pairs = self.pairs(answers)
         copied = len(pairs) > 1 and all(answer.text.strip().lower() == question.label for question, answer in pairs)
         suspicion = ["Every answer is exactly its label; check that these are the model's replies."] if copied else []
         return super().warnings(answers) + suspicion
@@ -226,11 +260,11 @@ class YesNoTask(Task):
         """Whether the text says "yes" or "no"; "" where it says neither."""
         raise NotImplementedError
 
-    def mark_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+    def count_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def marks(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
-        return self.mark_verdicts(split, self.verdicts(split, answers))
+    def counts(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+        return self.count_verdicts(split, self.verdicts(split, answers))
 
     def positives(self, split: str) -> np.ndarray:
         return np.array([question.label == "yes" for question in self.splits[split]])

@@ -11,12 +11,26 @@ import numpy as np
 
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path, digest
-from damro_jax.tasks import downloads
-from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Outcome, Question, Splits, Task, percent, ratio
+from damro_jax.tasks import downloads, published
+from damro_jax.tasks.base import (
+    IMAGES,
+    Answer,
+    Answers,
+    Column,
+    Figures,
+    Metrics,
+    Option,
+    Outcome,
+    Question,
+    Splits,
+    Task,
+    percent,
+    ratio,
+)
 from damro_jax.tasks.coco import ImageId, image_id, true_objects
 from damro_jax.tasks.mentions import Lexicon, Mention
 from damro_jax.tasks.pictures import image_files
-from damro_jax.tasks.questions import Files, question_files, read_splits, report_repeats
+from damro_jax.tasks.questions import QuestionFiles, question_files, read_splits, report_repeats
 from damro_jax.tasks.records import Problems, Record
 
 PROMPTS = {"short": "Generate a short caption of this image.", "detailed": "Please describe this image in detail."}
@@ -31,13 +45,25 @@ LAST_NUMBER = re.compile(r"(?:.*[_/\\])?0*([0-9]{1,18})(?:\.0|\.[A-Za-z]+)?")
 class Chair(Task):
     name = "chair"
     title = "CHAIR"
+    about = "hallucinated objects in captions"
+    options = (
+        Option("questions", "FILE", "the images (default: the paper's 500, or all of another --images)", many=True),
+        IMAGES,
+        Option("all_images", None, "caption every picture in --images"),
+        Option("prompt", "TEXT", "short (the paper's, and the default), detailed, or your own"),
+        Option("annotations", "DIR", "COCO's 2014 or 2017 annotations (default: fetch val2014's)", scoring=True),
+        Option("objects", "FILE", "instead, a JSON object of image ids and their true objects", scoring=True),
+        Option("synonyms", "FILE", "CHAIR's synonym table (default: fetch it)", scoring=True),
+        Option("lemmatizer", "NAME", "how CHAIR finds a singular: plurals, or the paper's wordnet", scoring=True),
+    )
+    paper_splits, paper_table = ("captions",), 3
     defaults_for = "caption"
     columns = (
         Column("chair_s", "CHAIR_s", 1),
         Column("chair_i", "CHAIR_i", 1),
         Column("recall", "recall", 1),
         Column("mean_length", "words", 1),
-        Column("cut_off", "cut off", 1),
+        Column("cut_off", "unfinished", 1),
         Column("looping", "looping", 1),
     )
     headline = ("chair_s", "chair_i", "recall")
@@ -60,7 +86,7 @@ class Chair(Task):
 
     def findings(self, question: Question, answer: Answer) -> dict[str, Any]:
         """Each word that names an object, the hallucinated ones apart."""
-        found: dict[str, Any] = {"hallucinated": [], "correct": []}
+        found: dict[str, Any] = {"image_id": question.id, "caption": answer.text, "hallucinated": [], "correct": []}
         for start, end, name, hallucinated in self.mentions(question, answer):
             entry = {"word": answer.text[start:end], "object": name, "span": [start, end]}
             found["hallucinated" if hallucinated else "correct"].append(entry)
@@ -83,15 +109,15 @@ class Chair(Task):
     def image_key(self, split: str, question: Question) -> Hashable:
         return question.id
 
-    def marks(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
-        def mark(question: Question, answer: Answer) -> tuple[int, ...]:
+    def counts(self, split: str, answers: Sequence[Answer]) -> np.ndarray:
+        def count(question: Question, answer: Answer) -> tuple[int, ...]:
             mentions = self.mentions(question, answer)
             false = sum(mention.hallucinated for mention in mentions)
             named = len({mention.object for mention in mentions if not mention.hallucinated})
             present, words = len(self.truth[question.id]), len(answer.text.split())
             return 1, false > 0, len(mentions), false, present, named, words, _is_cut_off(answer), loops(answer.text)
 
-        return np.array([mark(*pair) for pair in zip(self.splits[split], answers, strict=True)], float)
+        return np.array([count(*pair) for pair in zip(self.splits[split], answers, strict=True)], float)
 
     def metrics(self, sums: np.ndarray) -> Metrics:
         counts = np.moveaxis(sums, -1, 0)
@@ -116,7 +142,10 @@ class Chair(Task):
         }
 
     def legend(self) -> str:
-        return f"{len(self.truth)} images; in percent, except words. Short or looping captions lower CHAIR."
+        return (
+            f"{len(self.truth)} images; in percent, except words. An unfinished caption met the token limit. "
+            "Short or looping captions lower CHAIR."
+        )
 
     def caveats(self, answers: Answers) -> list[str]:
         caveats = []
@@ -128,6 +157,18 @@ class Chair(Task):
 
     def fingerprint(self, split: str) -> str:
         return digest(sorted(str(question.id) for question in self.splits[split]))
+
+    def published(self, family: str, method: str, top_tokens: int = 0) -> Figures:
+        values: tuple[float, ...] = ()
+        if self.instruction == PROMPTS["short"]:
+            values = published.CHAIR[family].get(method, ())
+        elif self.instruction == PROMPTS["detailed"]:
+            values = published.CHAIR_TOP.get(None if (family, method) == ("llava", "original") else top_tokens, ())
+        return {"captions": dict(zip(self.headline, values, strict=False))} if values else {}
+
+    def departures(self, family: str) -> list[str]:
+        plurals = self.lexicon and self.lexicon.lemmatizer == "plurals"
+        return ["CHAIR looks up plurals; the paper lemmatises with WordNet (--lemmatizer wordnet)."] if plurals else []
 
 
 def _is_cut_off(answer: Answer) -> bool:
@@ -153,7 +194,7 @@ def _listed_image(record: Record) -> Question:
     return Question(record.where, image_id(image if identity is None else identity), image, "")
 
 
-def read_image_lists(files: Files | None, images: PathName | None = None, *, locate: bool = True) -> Chair:
+def read_image_lists(files: QuestionFiles | None, images: PathName | None = None, *, locate: bool = True) -> Chair:
     paths = question_files(files, downloads.CHAIR_IMAGES)
     return Chair(*read_splits(paths, _listed_image, images, locate=locate, unique=by_image))
 
@@ -167,7 +208,7 @@ def _folder_split(pictures: Sequence[Path]) -> Splits:
 
 
 def load_chair(
-    questions: Files | None = None,
+    questions: QuestionFiles | None = None,
     images: PathName | None = None,
     annotations: PathName | None = None,
     objects: PathName | None = None,
@@ -176,7 +217,7 @@ def load_chair(
     prompt: str = "short",
     all_images: bool = False,
     *,
-    scored: bool = True,
+    released_script: bool = False,
 ) -> Chair:
     """The images that `questions` lists. With no list: the paper's 500, or all of a folder that is not val2014."""
     if not prompt.strip():
@@ -191,7 +232,8 @@ def load_chair(
     else:
         task = read_image_lists(questions, images)
     task.instruction = PROMPTS.get(prompt.lower(), prompt)
-    if scored:
+    # run_chair.py only writes captions, so its command line is not made to wait for annotations.
+    if annotations or objects or not released_script:
         task.lexicon = Lexicon(synonyms, lemmatizer)
         listed = [question.id for question in task.questions]
         task.truth = true_objects(listed, task.lexicon, annotations=annotations, objects=objects)

@@ -6,7 +6,7 @@ from functools import partial
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import digest
 from damro_jax.tasks.answer_keys import holds_prompts
-from damro_jax.tasks.base import Question, Splits, Task
+from damro_jax.tasks.base import Option, Question, Splits, Task
 from damro_jax.tasks.chair import Chair, by_image, read_image_lists
 from damro_jax.tasks.coco import ImageId, image_id, true_objects
 from damro_jax.tasks.matching import Pairs, pair_by_keys
@@ -20,7 +20,9 @@ ID_KEYS = ("image_id", *IMAGE_KEYS)
 
 
 class ChairReader(Reader):
-    name = "chair"
+    answers_help = "rows of `image_id` and `caption`"
+    questions_help = "a list of the images to score; each must have one caption"
+    findings_option = Option("per_caption", "FILE", "write each caption's hallucinated words, as JSON lines")
     implied_by = ("annotations", "objects", "synonyms", "lemmatizer")
 
     @classmethod

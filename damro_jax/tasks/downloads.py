@@ -20,7 +20,7 @@ PARALLEL_DOWNLOADS = 8
 MAX_DOWNLOAD_BYTES = 300 << 20
 
 
-class Source(NamedTuple):
+class Download(NamedTuple):
     name: str
     """Its path in the cache, and on a mirror."""
     url: str
@@ -36,32 +36,32 @@ COCO = "http://images.cocodataset.org"
 COCO_PHOTOGRAPH = re.compile(r"COCO_val2014_[0-9]{12}\.jpg")
 
 POPE_QUESTIONS = [
-    Source(f"pope/coco_pope_{split}.jsonl", f"{DAMRO_DATA}/pope/coco/coco_pope_{split}.jsonl", sha256, "--questions")
+    Download(f"pope/coco_pope_{split}.jsonl", f"{DAMRO_DATA}/pope/coco/coco_pope_{split}.jsonl", sha256, "--questions")
     for split, sha256 in {
         "random": "ac25245170b975a5bdf9080b23fd431dfe6be458bc038259c1f4f09a6bef7994",
         "popular": "fa3a986eb3d586ceb527371112ad7170f398835cbe0a3f08a7e888771dbd8bd6",
         "adversarial": "185d7eb49958c882f15d46c51d5c0456fbd5efbf24c57ff8b7adc6648870c6ac",
     }.items()
 ]
-CHAIR_IMAGES = Source(
+CHAIR_IMAGES = Download(
     "chair/captions.jsonl",
     f"{DAMRO_DATA}/chair/coco_pope_random.jsonl",
     "f2394faa008642664c9269a45d66f620ba9209f847cd0f3894f87c1af89aaa49",
     "--questions",
 )
-CHAIR_SYNONYMS = Source(
+CHAIR_SYNONYMS = Download(
     "chair/synonyms.txt",
     f"{CHAIR_DATA}/synonyms.txt",
     "b685537b36fe21b791c87151b96a991ceb582edff19f3da204dcc7a7905502f2",
     "--synonyms",
 )
-QA90_QUESTIONS = Source(
+QA90_QUESTIONS = Download(
     "qa90/qa90.jsonl",
     f"{DAMRO_DATA}/gpt4v/gpt4v.jsonl",
     "041e0ddccf286953022ec47e06df481fb23c95cd648321132593f7a5c79a8344",
     "--questions",
 )
-COCO_ANNOTATIONS = Source(
+COCO_ANNOTATIONS = Download(
     "coco/annotations_trainval2014.zip",
     f"{COCO}/annotations/annotations_trainval2014.zip",
     "md5:0a379cfc70b0e71301e0f377548639bd",
@@ -75,7 +75,7 @@ def data_dir() -> Path:
     return cache_dir() / "data"
 
 
-def fetch(source: Source, check: Callable[[Path], None] | None = None, *, quiet: bool = False) -> Path:
+def fetch(source: Download, check: Callable[[Path], None] | None = None, *, quiet: bool = False) -> Path:
     """The file's place in the cache. It appears there only whole, and only with the right checksum."""
     import pooch
     import requests
@@ -106,7 +106,7 @@ def fetch(source: Source, check: Callable[[Path], None] | None = None, *, quiet:
         raise _failure(source, url, "what arrived is damaged, or is another file") from None
 
 
-def _failure(source: Source, url: str, reason: str) -> DamroError:
+def _failure(source: Download, url: str, reason: str) -> DamroError:
     shown = re.sub(r"//[^/]*@", "//", url)  # A mirror's address may hold a password.
     return DamroError(f"cannot download {shown} ({reason}); try again, or give your own copy with {source.instead}")
 
@@ -129,7 +129,7 @@ def fetch_photographs(names: Sequence[str]) -> None:
     missing = [name for name in names if not (photographs_dir() / name).is_file()]
     if not missing:
         return
-    sources = [Source(f"coco/val2014/{name}", f"{COCO}/val2014/{name}", None, "--images") for name in missing]
+    sources = [Download(f"coco/val2014/{name}", f"{COCO}/val2014/{name}", None, "--images") for name in missing]
     pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
     try:
         with progress("COCO photographs", len(names), "images", len(names) - len(missing)) as bar:

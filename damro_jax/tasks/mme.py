@@ -10,7 +10,8 @@ import numpy as np
 
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import digest, read_text
-from damro_jax.tasks.base import Answer, Answers, Column, Metrics, Question, Splits, YesNoTask, percent
+from damro_jax.tasks import published
+from damro_jax.tasks.base import Answer, Answers, Column, Figures, Metrics, Option, Question, Splits, YesNoTask, percent
 from damro_jax.tasks.records import Problems, Record, numbered_lines, quoted
 
 # The number of images in each official task.
@@ -39,11 +40,18 @@ ANSWERS_FILE = "mme.jsonl"
 class Mme(YesNoTask):
     name = "mme"
     title = "MME"
+    about = "MME's yes-or-no tasks"
+    options = (
+        Option("data", "PATH", "MME's folder, or its parquet files (default: fetch lmms-lab/MME)"),
+        Option("tasks", "NAME", "which of its tasks to run, or `all` (default: the four on hallucination)", many=True),
+    )
+    paper_splits, paper_table = HALLUCINATION_TASKS, 11
+    defaults_for = "yes-or-no"
     columns = (
         Column("score", "score"),
         Column("accuracy", "accuracy"),
         Column("accuracy_plus", "both right"),
-        Column("yes_ratio", "yes"),
+        Column("yes_ratio", "says yes"),
         Column("unparsed", "unparsed"),
     )
     headline = ("score",)
@@ -56,7 +64,7 @@ class Mme(YesNoTask):
     def image_key(self, split: str, question: Question) -> Hashable:
         return split, question.image
 
-    def mark_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+    def count_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
         right = self.right(split, verdicts)
         pairs = self._pairs(split)
         both = np.empty_like(right)
@@ -91,7 +99,7 @@ class Mme(YesNoTask):
             files[f"{task}.txt"] = "".join(result_line(asked[n], answers[task][n]) for n in self._pairs(task).ravel())
         return files
 
-    def summary(self, values: dict[str, dict[str, float]], *, by_split: bool) -> dict[str, Any]:
+    def summary(self, values: Figures, *, by_split: bool) -> dict[str, Any]:
         return {split: metrics["score"] for split, metrics in values.items()}
 
     def legend(self) -> str:
@@ -108,6 +116,10 @@ class Mme(YesNoTask):
 
     def fingerprint(self, split: str) -> str:
         return digest([split, sorted(PurePosixPath(question.image).stem for question in self.splits[split])])
+
+    def published(self, family: str, method: str, top_tokens: int = 0) -> Figures:
+        scores = published.MME_TOP.get(top_tokens) or published.MME[family].get(method) or ()
+        return {split: {"score": score} for split, score in zip((*self.paper_splits, "total"), scores, strict=False)}
 
 
 def one_line(text: str) -> str:

@@ -6,21 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from damro_jax.tasks import mme
 from damro_jax.tasks.answer_keys import is_our_row
-from damro_jax.tasks.base import Answer, Question, Splits, Task
+from damro_jax.tasks.base import Answer, Question, Splits
 from damro_jax.tasks.matching import Pairs, wording
-from damro_jax.tasks.mme import (
-    ANSWERS_FILE,
-    TASK_SIZES,
-    TASKS_BY_LOWER_CASE,
-    Mme,
-    by_task,
-    category,
-    mme_question,
-    tab_separated,
-    task_files,
-    task_named,
-)
 from damro_jax.tasks.mme_data import read_labels
 from damro_jax.tasks.reader import Block, Reader
 from damro_jax.tasks.records import Problems, Record, quoted
@@ -31,20 +20,21 @@ INSTRUCTION = re.compile(r"please\s+answer\s+yes\s+or\s+no\W*$|(?<=[?\uff1f])[^?
 
 
 class MmeReader(Reader):
-    name = "mme"
+    answers_help = "a file, or a folder of official result files"
+    questions_help = "the data set or its question files, for rows without labels"
 
     @classmethod
     def recognises(cls, answers: AnswerSet) -> bool:
-        if task_files(answers.path):
+        if mme.task_files(answers.path):
             return True
         first = answers.replies(answers.files[0])[0]
         labelled = first.record.key("gt_answer") if is_our_row(first.record) else first.question.label
         names = _task_in_id(first.question), first.record.optional_text("category") if labelled else ""
-        return any(name.lower() in TASKS_BY_LOWER_CASE for name in names)
+        return any(name.lower() in mme.TASKS_BY_LOWER_CASE for name in names)
 
     @classmethod
     def run_files(cls, splits: Sequence[str]) -> list[str]:
-        return [ANSWERS_FILE]
+        return [mme.ANSWERS_FILE]
 
     def read_questions(self, names: Sequence[str]) -> Splits:
         return read_labels(names)
@@ -57,14 +47,14 @@ class MmeReader(Reader):
             else:
                 replies += problems.each(_identified, answers.replies(file))
         problems.check()
-        tasks = {task: [reply for reply in replies if category(reply.question) == task] for task in TASK_SIZES}
+        tasks = {task: [reply for reply in replies if mme.category(reply.question) == task] for task in mme.TASK_SIZES}
         return [Block(task, answers.path, rows) for task, rows in tasks.items() if rows]
 
     def carried(self, block: Block) -> list[Question] | None:
         if not any(reply.question.label for reply in block.replies):
             return None
         problems = Problems()
-        return by_task(problems.each(Reply.labelled, block.replies), problems)[block.name]
+        return mme.by_task(problems.each(Reply.labelled, block.replies), problems)[block.name]
 
     def assign(self, splits: Splits, blocks: Sequence[Block]) -> dict[str, Block]:
         return {block.name: block for block in blocks if block.name in splits}
@@ -96,16 +86,13 @@ class MmeReader(Reader):
         counts = Counter(questions[place].image for place in answered)
         return [place for place in answered if counts[questions[place].image] == 2]
 
-    def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
-        return Mme(splits)
-
 
 def _files(answers: AnswerSet) -> list[Path]:
     """A folder may hold the same answers in both forms."""
     if answers.run_task or not answers.path.is_dir():
         return answers.files
-    ours = answers.path / ANSWERS_FILE
-    return task_files(answers.path) or ([ours] if ours.is_file() else answers.files)
+    ours = answers.path / mme.ANSWERS_FILE
+    return mme.task_files(answers.path) or ([ours] if ours.is_file() else answers.files)
 
 
 def _stem(question: Question) -> str:
@@ -137,7 +124,7 @@ def _identified(reply: Reply) -> Reply:
     """With `task/image` as its question's id."""
     row = reply.question
     named = reply.record.optional_text("category") or _task_in_id(row) or reply.record.text("category")
-    task = task_named(named, row.where)
+    task = mme.task_named(named, row.where)
     # Some tools number the questions, and name the picture apart.
     numbered = str(row.id).isdigit() and row.image
     name = row.image if numbered else str(reply.record.value("question_id", "image"))
@@ -148,11 +135,11 @@ def _identified(reply: Reply) -> Reply:
 def _read_result_file(path: Path, problems: Problems) -> list[Reply]:
     def convert(line: tuple[str, list[str]]) -> Reply:
         where, (image, text, label, answer) = line
-        question = mme_question(where, task, image, text, label)
+        question = mme.mme_question(where, task, image, text, label)
         return Reply(question, Answer(answer), Record(where, {"label": label}, {}), "output")
 
-    task = task_named(path.stem, str(path))
-    lines = tab_separated(path, ("image", "question", "label", "answer"), problems)
+    task = mme.task_named(path.stem, str(path))
+    lines = mme.tab_separated(path, ("image", "question", "label", "answer"), problems)
     if not lines:
         problems.add(f"{path}: holds no results")
     return problems.each(convert, lines)

@@ -8,19 +8,9 @@ from typing import Any
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path, write_file
 from damro_jax.support.progress import remark
-from damro_jax.tasks import downloads
+from damro_jax.tasks import downloads, mme
 from damro_jax.tasks.base import Question, Splits
-from damro_jax.tasks.mme import (
-    HALLUCINATION_TASKS,
-    TASK_SIZES,
-    TASKS_BY_LOWER_CASE,
-    Mme,
-    by_task,
-    mme_question,
-    tab_separated,
-    task_files,
-    task_named,
-)
+from damro_jax.tasks.mme import TASK_SIZES, TASKS_BY_LOWER_CASE, Mme, by_task, mme_question, tab_separated, task_named
 from damro_jax.tasks.pictures import image_files
 from damro_jax.tasks.records import Problems, Record
 
@@ -33,7 +23,7 @@ def load_mme(data: PathName | None = None, tasks: str | Sequence[str] | None = N
     """The four hallucination tasks, those named, or "all". With no `data`, the hub's copy is fetched."""
     names = [tasks] if isinstance(tasks, str) else list(tasks or ())
     named = [task_named(name, "--tasks") for name in names if name.lower() != "all"]
-    wanted = list(TASK_SIZES) if len(named) < len(names) else named or list(HALLUCINATION_TASKS)
+    wanted = list(TASK_SIZES) if len(named) < len(names) else named or list(Mme.paper_splits)
     root, problems = _find(data), Problems()
     splits = by_task(_read_data_set(root, wanted, problems, pictures=True), problems)
     missing = [task for task in wanted if task not in splits]
@@ -48,7 +38,7 @@ def read_labels(names: Sequence[PathName]) -> Splits:
     """The questions without their pictures, from the data set or from the official `<task>.txt` files."""
     problems, questions = Problems(), []
     for root in map(_find, names):
-        found = [question for file in task_files(root) for question in _read_question_file(file, problems)]
+        found = [question for file in mme.task_files(root) for question in _read_question_file(file, problems)]
         found = found or _read_data_set(root, TASK_SIZES, problems, pictures=False)
         if not found and not problems.found:
             problems.add(f"{root}: has no <task>.txt, folder or parquet rows for any of MME's tasks")
@@ -56,7 +46,7 @@ def read_labels(names: Sequence[PathName]) -> Splits:
     return by_task(questions, problems)
 
 
-def check_source(data: PathName | None) -> None:
+def check_source(data: PathName | None = None) -> None:
     """Refuses a download that could not be read."""
     if data in (None, downloads.MME_DATASET):
         _pyarrow(downloads.MME_DATASET)

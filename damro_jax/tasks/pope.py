@@ -10,9 +10,9 @@ import numpy as np
 
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, digest
-from damro_jax.tasks import downloads
-from damro_jax.tasks.base import Column, Metrics, Question, YesNoTask, percent
-from damro_jax.tasks.questions import Files, question_files, read_splits
+from damro_jax.tasks import downloads, published
+from damro_jax.tasks.base import IMAGES, Column, Figures, Metrics, Option, Question, YesNoTask, percent
+from damro_jax.tasks.questions import QuestionFiles, question_files, read_splits
 from damro_jax.tasks.records import Record
 
 SUFFIX = " Please answer this question with one word."
@@ -63,13 +63,20 @@ def check_parser(name: str) -> None:
 class Pope(YesNoTask):
     name = "pope"
     title = "POPE"
+    about = "yes-or-no questions about objects"
+    options = (
+        Option("questions", "FILE", "a file for each split (default: fetch the paper's three)", many=True),
+        IMAGES,
+        Option("parser", "NAME", "how a POPE answer is read: default, pope, or the paper's damro", scoring=True),
+    )
+    paper_splits, paper_table = ("random", "popular", "adversarial"), 10
     defaults_for = "pope"
     columns = (
         Column("accuracy", "accuracy"),
         Column("precision", "precision"),
         Column("recall", "recall"),
         Column("f1", "F1"),
-        Column("yes_ratio", "yes"),
+        Column("yes_ratio", "says yes"),
         Column("unparsed", "unparsed"),
         Column("false_positives", "false positives", 0),
         Column("misses", "misses", 0),
@@ -91,7 +98,7 @@ class Pope(YesNoTask):
     def parse(self, text: str, label: str) -> str:
         return PARSERS[self.parser](text, label)
 
-    def mark_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
+    def count_verdicts(self, split: str, verdicts: np.ndarray) -> np.ndarray:
         positive, (yes, no) = self.positives(split), verdicts.T
         return np.stack([np.ones_like(yes), positive, yes, no, yes * positive, no * ~positive], -1)
 
@@ -121,6 +128,17 @@ class Pope(YesNoTask):
     def as_in_paper(self) -> Self:
         return replace(self, parser="damro")
 
+    def published(self, family: str, method: str, top_tokens: int = 0) -> Figures:
+        top = published.POPE_TOP.get(top_tokens)
+        rows = dict(zip(self.paper_splits, [top] if top else published.POPE[family].get(method, ()), strict=False))
+        if len(rows) == len(self.paper_splits):
+            rows["mean"] = tuple(np.mean(list(rows.values()), 0).tolist())
+        metrics = ("precision", "recall", "f1", "accuracy")
+        return {split: dict(zip(metrics, row, strict=True)) for split, row in rows.items()}
+
+    def departures(self, family: str) -> list[str]:
+        return ["The POPE prompt for this model asks for yes or no."] if family in FAMILY_SUFFIXES else []
+
 
 def pope_question(record: Record) -> Question:
     label = record.label("label")
@@ -146,7 +164,11 @@ def _one_per_question(record: Record) -> list[Record]:
 
 
 def load_pope(
-    questions: Files | None = None, images: PathName | None = None, parser: str = "default", *, locate: bool = True
+    questions: QuestionFiles | None = None,
+    images: PathName | None = None,
+    parser: str = "default",
+    *,
+    locate: bool = True,
 ) -> Pope:
     """With no files, the paper's three splits."""
     check_parser(parser)

@@ -9,7 +9,6 @@ from damro_jax.tasks.answer_keys import YES_OR_NO, is_our_row, mostly
 from damro_jax.tasks.base import Question, Splits, Task
 from damro_jax.tasks.matching import Pairs, check_ids, pair_by_content, pair_by_id
 from damro_jax.tasks.pope import Pope, load_pope
-from damro_jax.tasks.published import POPE_SPLITS
 from damro_jax.tasks.questions import by_id
 from damro_jax.tasks.reader import Block, Reader, cannot_assign
 from damro_jax.tasks.records import Problems
@@ -23,7 +22,7 @@ NEAR_MISS = 0.1
 
 
 class PopeReader(Reader):
-    name = "pope"
+    answers_help = "a file of one or more splits, or a folder of such files"
     implied_by = ("questions",)
 
     @classmethod
@@ -144,14 +143,14 @@ def _in_llava_blocks(ids: Sequence[Hashable]) -> bool:
 
 def _category(replies: Sequence[Reply]) -> str | None:
     names = {reply.record.optional_text("category").lower() for reply in replies}
-    return names.pop() if len(names) == 1 and names <= set(POPE_SPLITS) else None
+    return names.pop() if len(names) == 1 and names <= set(Pope.paper_splits) else None
 
 
 def _of_same_kind(split: str, blocks: Sequence[Block]) -> list[Block]:
     """Those that name the same one of random, popular and adversarial."""
 
     def kinds(name: str) -> list[str]:
-        return [kind for kind in POPE_SPLITS if kind in name.lower()]
+        return [kind for kind in Pope.paper_splits if kind in name.lower()]
 
     wanted = kinds(split)
     return [block for block in blocks if len(wanted) == 1 and kinds(_category(block.replies) or block.name) == wanted]

@@ -1,17 +1,14 @@
 """Open questions with no score of their own: QA90 (Liu et al., 2023), for the judge, and a user's own prompts."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName
 from damro_jax.tasks import downloads
-from damro_jax.tasks.base import Question, Splits, Task
-from damro_jax.tasks.matching import Pairs, pair_by_content
-from damro_jax.tasks.questions import Files, by_id, question_files, read_splits
+from damro_jax.tasks.base import IMAGES, Option, Question, Task
+from damro_jax.tasks.questions import QuestionFiles, by_id, question_files, read_splits
 from damro_jax.tasks.reader import Block, Reader
 from damro_jax.tasks.records import Record
-from damro_jax.tasks.replies import AnswerSet, Reply
 
 PROMPT_KEYS = ("prompt", "text", "question", "instruction")
 
@@ -20,6 +17,8 @@ PROMPT_KEYS = ("prompt", "text", "question", "instruction")
 class Qa90(Task):
     name = "qa90"
     title = "QA90"
+    about = "the 90 open questions that `damro judge` rates"
+    options = Option("questions", "FILE", "rows of `id`, `image` and `instruction` (default: fetch them)", True), IMAGES
     id_key = "id"
 
 
@@ -27,28 +26,24 @@ class Qa90(Task):
 class Custom(Task):
     name = "custom"
     title = "Prompts"
+    about = "your own images and prompts"
+    options = Option("questions", "FILE", "JSON lines of `image` and `prompt`", many=True), IMAGES
     # As in `generate`, so that both give the same answer.
     defaults_for = "caption"
 
 
-class CustomReader(Reader):
-    name = "custom"
-
+class OpenReader(Reader):
     def carried(self, block: Block) -> list[Question]:
         return [reply.question._replace(label="") for reply in block.replies]
 
-    def pair(self, questions: Sequence[Question], block: Block) -> Pairs:
-        return pair_by_content(questions, block.replies)
 
-    def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
-        return Custom(splits)
-
-
-class Qa90Reader(CustomReader):
-    name = "qa90"
+def references_note(row: Record) -> str:
+    """What to add to the name of a file that begins with this row."""
+    is_reference = row.key("instruction") and row.key("type") and not row.key("model_id", "prompt")
+    return ", which looks like QA90's reference answers" if is_reference else ""
 
 
-def load_qa90(questions: Files | None = None, images: PathName | None = None) -> Qa90:
+def load_qa90(questions: QuestionFiles | None = None, images: PathName | None = None) -> Qa90:
     """An image's three questions share an id. A row's own `output` is a reference answer, and is left behind."""
 
     def convert(record: Record) -> Question:
@@ -59,7 +54,7 @@ def load_qa90(questions: Files | None = None, images: PathName | None = None) ->
     return Qa90(*read_splits(files, convert, images, unique=lambda asked: (by_id(asked), asked.image, asked.text)))
 
 
-def load_custom(questions: Files | None = None, images: PathName | None = None) -> Custom:
+def load_custom(questions: QuestionFiles | None = None, images: PathName | None = None) -> Custom:
     """Rows of `image` and `prompt`, with an optional id. Other keys are handed on to the answers."""
 
     def convert(record: Record) -> Question:

@@ -3,7 +3,6 @@
 import re
 
 from damro_jax.tasks.base import Task
-from damro_jax.tasks.chair import PROMPTS, Chair
 
 MODELS = {"llava": "LLaVA-1.5-7B", "llava-next": "LLaVA-NeXT-7B", "instructblip": "InstructBLIP-7B"}
 MODEL_NAMES = {
@@ -25,14 +24,10 @@ SPLITS = {
     "82280611dd03e2f5": "position",
     "7d4e4f098a181d6d": "color",
 }
-POPE_SPLITS = ("random", "popular", "adversarial")
-POPE_METRICS = ("precision", "recall", "f1", "accuracy")
-MME_SPLITS = ("existence", "count", "position", "color", "total")
-TASK_SPLITS = {"pope": POPE_SPLITS, "chair": ("captions",), "mme": MME_SPLITS[:-1]}
 
 # fmt: off
-# Table 10, since Table 2 misprints three accuracies. InstructBLIP's adversarial F1 under VCD is printed as 79.59,
-# but is 80.59 by its own precision and recall.
+# Table 10, since Table 2 misprints three accuracies: precision, recall, F1 and accuracy on each split. InstructBLIP's
+# adversarial F1 under VCD is printed as 79.59, but is 80.59 by its own precision and recall.
 POPE = {
     "llava": {
         "original": ((92.321, 73.733, 81.987, 83.8), (89.7, 73.733, 80.937, 82.633), (83.864, 73.8, 78.511, 79.8)),
@@ -59,7 +54,7 @@ CHAIR = {
     "llava-next": {"original": (4.2, 9.0), "vcd": (3.0, 4.1), "m3id": (4.2, 6.8), "damro": (3.0, 5.2)},
     "instructblip": {"original": (7.8, 5.2), "vcd": (3.2, 1.9), "m3id": (5.2, 3.7), "damro": (2.8, 1.7)},
 }
-# Table 11.
+# Table 11: the four hallucination tasks, and their total.
 MME = {
     "llava": {
         "original": (185.0, 98.3, 115.0, 138.3, 536.6), "vcd": (195.0, 100.0, 123.33, 146.67, 565.0),
@@ -89,16 +84,14 @@ MME_TOP = {
     5: (168.33, 90.0, 116.67, 125.0, 500.0), 10: (178.33, 80.0, 96.66, 118.33, 473.32),
     100: (170.0, 80.0, 90.0, 121.67, 461.67),
 }
-# Table 4: accuracy and detailedness, plain and with DAMRO.
+# Table 4: accuracy and detailedness on that many questions, plain and with DAMRO.
+JUDGED_QUESTIONS = 90
 JUDGED = {
     "llava": ((5.356, 5.067), (6.611, 6.078)),
     "llava-next": ((6.456, 6.332), (7.189, 6.656)),
     "instructblip": ((5.833, 5.4), (6.756, 5.967)),
 }
 # fmt: on
-
-Figures = dict[str, dict[str, float]]
-"""By split, then metric."""
 
 
 def is_paper_model(name: str, family: str) -> bool:
@@ -107,7 +100,7 @@ def is_paper_model(name: str, family: str) -> bool:
 
 def paper_splits(task: Task, *, by_name: bool = False) -> dict[str, str]:
     """The paper's name for each of the task's splits that is the paper's; `by_name` goes by looks alone."""
-    names = TASK_SPLITS.get(task.name, ())
+    names = task.paper_splits
     if by_name:
         found = {split: name for split in task.splits for name in names if name in split.lower() or len(names) == 1}
     else:
@@ -119,26 +112,4 @@ def paper_splits(task: Task, *, by_name: bool = False) -> dict[str, str]:
 
 def is_paper_data(task: Task) -> bool:
     """Whether every split that the paper could have is the paper's. MME's other tasks do not count."""
-    return len(paper_splits(task).keys() & task.splits) >= min(len(task.splits), len(TASK_SPLITS[task.name]))
-
-
-def figures(task: Task, family: str, method: str, outliers: int | None = None) -> Figures:
-    """What the paper reports for the method; empty where it reports nothing."""
-    top = (outliers or 0) if (family, method) == ("llava", "outliers-only") else 0
-    if task.name == "pope":
-        rows = [POPE_TOP[top]] if top in POPE_TOP else POPE[family].get(method, ())
-        found = {
-            split: dict(zip(POPE_METRICS, row, strict=True)) for split, row in zip(POPE_SPLITS, rows, strict=False)
-        }
-        if len(found) == len(POPE_SPLITS):
-            found["mean"] = {name: sum(row[name] for row in found.values()) / len(found) for name in POPE_METRICS}
-        return found
-    if isinstance(task, Chair):
-        values: tuple[float, ...] = ()
-        if task.instruction == PROMPTS["short"]:
-            values = CHAIR[family].get(method, ())
-        elif task.instruction == PROMPTS["detailed"]:
-            values = CHAIR_TOP.get(None if (family, method) == ("llava", "original") else top, ())
-        return {"captions": dict(zip(task.headline, values, strict=False))} if values else {}
-    scores = (MME_TOP.get(top) or MME[family].get(method)) if task.name == "mme" else None
-    return {split: {"score": score} for split, score in zip(MME_SPLITS, scores or (), strict=False)}
+    return len(paper_splits(task).keys() & task.splits) >= min(len(task.splits), len(task.paper_splits))

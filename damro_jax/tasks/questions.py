@@ -12,10 +12,10 @@ from damro_jax.tasks.coco import ImageId, image_id
 from damro_jax.tasks.pictures import image_files
 from damro_jax.tasks.records import Problems, Record, id_key, quoted, read_records
 
-Files = PathName | Sequence[PathName]
+QuestionFiles = PathName | Sequence[PathName]
 
 
-def question_files(given: Files | None, *pinned: downloads.Source) -> list[Path]:
+def question_files(given: QuestionFiles | None, *pinned: downloads.Download) -> list[Path]:
     """The user's files, or else the pinned ones."""
     if not given:
         return [downloads.fetch(source) for source in pinned]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from damro_jax.support.errors import DamroError
-from damro_jax.tasks.base import Question, Splits, Task
-from damro_jax.tasks.matching import Pairs
+from damro_jax.tasks.base import Option, Question, Splits, Task
+from damro_jax.tasks.matching import Pairs, pair_by_content
 from damro_jax.tasks.replies import AnswerSet, Reply
 
 
@@ -22,14 +22,17 @@ class Block:
 
 
 class Reader:
-    """Made for one reading, from the command's options by name. An option that was not given is absent."""
+    """Made for one reading, from the command's options by name. This one reads rows that carry their questions."""
 
-    name: ClassVar[str]
+    answers_help = "a file of rows that carry their questions and labels, or a folder of such files"
+    questions_help = "a file for each split; needed unless the rows carry labels"
+    findings_option: ClassVar[Option | None] = None
+    """The option of `damro score` that writes `Task.findings` to a file."""
     implied_by: ClassVar[tuple[str, ...]] = ()
     """Options that point to this task when the files do not."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = options
+    def __init__(self, kind: type[Task], options: Mapping[str, Any]) -> None:
+        self.kind, self.options = kind, options
         self.notes: list[str] = []
         """What the user should know about how the files were read."""
 
@@ -49,7 +52,7 @@ class Reader:
         return self.read_questions(self.options["questions"]) if self.options.get("questions") else {}
 
     def read_questions(self, names: Sequence[str]) -> Splits:
-        raise DamroError(f"--questions does not go with answers to {self.name}")
+        raise DamroError(f"--questions does not go with answers to {self.kind.name}")
 
     def blocks(self, answers: AnswerSet, splits: Splits) -> list[Block]:
         """`splits` is empty where the questions are still to be taken from these rows."""
@@ -57,7 +60,10 @@ class Reader:
 
     def carried(self, block: Block) -> list[Question] | None:
         """The question of each reply, if the rows say enough to be scored without --questions."""
-        raise NotImplementedError
+        return [
+            reply.question._replace(label=reply.record.optional_text("label"), extra=reply.record.original)
+            for reply in block.replies
+        ]
 
     def assign(self, splits: Splits, blocks: Sequence[Block]) -> dict[str, Block]:
         """The block that answers each split. Splits that none answers are left out."""
@@ -68,7 +74,7 @@ class Reader:
         raise cannot_assign(splits, blocks)
 
     def pair(self, questions: Sequence[Question], block: Block) -> Pairs:
-        raise NotImplementedError
+        return pair_by_content(questions, block.replies)
 
     def scorable(self, questions: Sequence[Question], answered: list[int]) -> list[int]:
         """Of the places of the questions that have answers, those that can be scored without the others."""
@@ -76,7 +82,7 @@ class Reader:
 
     def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
         """`replies` has, for each set and split, one for each question."""
-        raise NotImplementedError
+        return self.kind(splits)
 
     def setting(self, name: str, sets: Sequence[AnswerSet], default: str) -> str:
         """How to score: as the option says, or else as the first run was scored."""

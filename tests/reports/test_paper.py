@@ -23,7 +23,7 @@ def test_the_published_tables_agree_with_themselves():
             assert accuracy == pytest.approx(50 + recall * (2 - 100 / precision) / 2, abs=0.05)
     for *tasks, total in (row for methods in published.MME.values() for row in methods.values()):
         assert sum(tasks) == pytest.approx(total, abs=0.05)
-    assert published.figures(Pope({}), "llava", "m3id")["mean"]["accuracy"] == pytest.approx(84.5)
+    assert Pope({}).published("llava", "m3id")["mean"]["accuracy"] == pytest.approx(84.5)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,20 @@ def test_a_wide_table_goes_on_below():
     assert lines == [
         "t",
         "name  first",
-        "----  -----",
+        "-----------",
         "x         1",
         "",
         "name  second",
-        "----  ------",
+        "------------",
         "x          2",
     ]
+
+
+def test_headings_wrap_before_columns_move_and_a_pipe_gets_every_cell_whole():
+    table = Table("t", ["name", "a long heading"], [["[red]:cat: " + "x" * 300, "1.0 [0.5, 2.0]"]])
+    assert str(table).splitlines()[-1] == "  ".join(table.rows[0])
+    assert max(map(len, table.text(60).splitlines())) <= 60 and table.text(60).count("x") == 300
+    assert Table("", ["n", "says yes"], [["x", "12.5"]]).text(8).splitlines()[:2] == ["   says", "n   yes"]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from damro_jax.scoring import intervals as statistics
-from damro_jax.scoring.intervals import bootstrap, resampled_sums
+from damro_jax.scoring.intervals import estimate, resampled_sums
 from damro_jax.scoring.scores import score
 from damro_jax.scoring.yes_bias import greedy_with_bias, sampled_with_bias
 from damro_jax.tasks.base import Question
@@ -17,11 +17,16 @@ def mean(sums):
     return sums[:, 0] / sums[:, 1]
 
 
+def bootstrap(counts, statistic):
+    with np.errstate(invalid="ignore"):
+        return estimate(statistic(resampled_sums(counts)))
+
+
 def pope_scores(images, *sides, splits=1):
     """Every label is yes, and each side is the chance of answering so."""
     questions = [Question("", n, image, "", "yes") for n, image in enumerate(map(str, images))]
     task = Pope({str(split): questions for split in range(splits)})
-    marks = [{split: task.mark_verdicts(split, np.c_[yes, 1 - yes]) for split in task.splits} for yes in sides]
+    marks = [{split: task.count_verdicts(split, np.c_[yes, 1 - yes]) for split in task.splits} for yes in sides]
     return list(score(task, dict(enumerate(marks))).values())
 
 
@@ -71,7 +76,7 @@ def test_mmes_expected_score_is_the_mean_over_every_outcome():
     weights = np.c_[chances, 1 - chances.sum(1)]
 
     def scored(verdicts):
-        return task.metrics(task.mark_verdicts("count", verdicts).sum(0, keepdims=True))["score"][0]
+        return task.metrics(task.count_verdicts("count", verdicts).sum(0, keepdims=True))["score"][0]
 
     enumerated = sum(weights[0, a] * weights[1, b] * scored(outcomes[[a, b]]) for a in range(3) for b in range(3))
     assert scored(chances) == pytest.approx(enumerated)

@@ -75,12 +75,12 @@ def test_prompts_are_not_captions(score, texts):
 def test_a_list_of_ids_alone(score, damro, photos, tmp_path):
     listed = write_rows(tmp_path / "list.jsonl", [{"image_id": 2}])
     assert score(ROWS, "--questions", listed)["chair_s"] == 100 and "1 of the 2 answers" in damro.err
-    assert load_chair(listed, photos[0].parent, scored=False).questions[0].path == str(photos[2])
+    assert load_chair(listed, photos[0].parent, released_script=True).questions[0].path == str(photos[2])
     shutil.copy(photos[0], tmp_path / "COCO_val2014_000000000002.jpg")
-    assert load_chair(listed, scored=False).questions[0].image == "COCO_val2014_000000000002.jpg"
+    assert load_chair(listed, released_script=True).questions[0].image == "COCO_val2014_000000000002.jpg"
     shutil.copy(photos[0], tmp_path / "2.png")
     with pytest.raises(DamroError, match="image 2 could be any of"):
-        load_chair(listed, scored=False)
+        load_chair(listed, released_script=True)
 
 
 def test_only_cocos_names_are_cocos_images():
@@ -102,7 +102,7 @@ def test_a_cameras_picture_has_its_own_objects(score, tmp_path):
 def test_a_run_on_a_cameras_pictures_keeps_the_digest_of_format_1(photos, tmp_path):
     shutil.copy(photos[0], tmp_path / "IMG_0139.JPG")
     recorded = "22c7322c7f3c1b3f46faf4695dad3c7ba200c7608756c98b382798f5d6943c9d"
-    assert Work(load_chair(images=tmp_path, scored=False), "llava", 1).digest == recorded
+    assert Work(load_chair(images=tmp_path, released_script=True), "llava", 1).digest == recorded
 
 
 def test_no_picture_is_passed_over_in_silence(tmp_path, capsys):

@@ -28,7 +28,7 @@ def mirror(monkeypatch, tmp_path):
 
     def pin(name, content, *before):
         replies[f"/{name}"] = [*before, content]
-        return downloads.Source(name, "", hashlib.sha256(content).hexdigest(), "--own")
+        return downloads.Download(name, "", hashlib.sha256(content).hexdigest(), "--own")
 
     with serving(respond) as url:
         monkeypatch.setenv("DAMRO_MIRROR", url)
