@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from damro_jax.runs.folder import load_task_for
+from damro_jax.runs.hosts import Hosts
 from damro_jax.scoring.intervals import estimate, resampled_sums
+from damro_jax.support.files import PathName
 from damro_jax.tasks.base import Task
-from damro_jax.tasks.registry import StudiedTask, load_task
+from damro_jax.tasks.registry import StudiedTask
 
 PROMPT = "What can you see in this image ?"
 LEVELS = ("sentence", "object")
@@ -21,9 +24,10 @@ class Caption(NamedTuple):
     """For each object named: its first token, and whether it is hallucinated."""
 
 
-def study_task(options: dict[str, Any]) -> Task:
+def study_task(out: PathName, options: dict[str, Any], hosts: Hosts) -> Task:
     """The images and their true objects, under the study's prompt unless another is given."""
-    return load_task(StudiedTask.name, options | ({"prompt": PROMPT} if options.get("prompt") is None else {}))
+    prompt = PROMPT if options.get("prompt") is None else options["prompt"]
+    return load_task_for(out, StudiedTask.name, options | {"prompt": prompt}, hosts)
 
 
 def totals(caption: Caption) -> np.ndarray:

@@ -137,5 +137,5 @@ def study_attention(
     """Do what `damro study` does, with its options as keywords. `model` is a loaded Model or a name."""
     lazy = LazyModel(model, **{name: options.pop(name) for name in MODEL_OPTIONS if name in options})
     data = {option.name: options.pop(option.name, None) for option in StudiedTask.options}
-    study = StudyRun(lazy, study_task(data), method, layer, options)
+    study = StudyRun(lazy, study_task(out, data, Hosts()), method, layer, options)
     return cast(Study, study.study(out, Hosts(), batch_size))

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from damro_jax.cli import Parser, options, released, run_options
+from damro_jax.runs.folder import load_task_for
 from damro_jax.runs.hosts import join
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import refuse_to_replace
 from damro_jax.support.progress import remark
 from damro_jax.tasks.base import IMAGES, YesNoTask
-from damro_jax.tasks.registry import BENCHMARKS, load_task
+from damro_jax.tasks.registry import BENCHMARKS
 
 if TYPE_CHECKING:
     from damro_jax.runs.runner import Run
@@ -52,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
     argv, answers_file = released.translate(argv) if released.is_released(argv) else (argv, None)
     args = make_parser().parse_args(argv)
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
-        task = load_task(args.task, vars(args) | {"released_script": bool(answers_file)})
+        task = load_task_for(args.out, args.task, vars(args) | {"released_script": bool(answers_file)}, hosts)
 
         # Imported only now, so that bad data is reported before JAX starts.
         from damro_jax.reports.results import complete

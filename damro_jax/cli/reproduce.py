@@ -7,13 +7,13 @@ from typing import Any
 
 from damro_jax.cli import Parser, options, run_options
 from damro_jax.inputs.settings import Sampling
-from damro_jax.runs.folder import OUTPUTS
+from damro_jax.runs.folder import OUTPUTS, load_task_for
 from damro_jax.runs.hosts import join
 from damro_jax.support.files import as_path, refuse_to_replace
 from damro_jax.support.progress import remark
 from damro_jax.tasks.base import IMAGES, Option, Task
 from damro_jax.tasks.records import Problems
-from damro_jax.tasks.registry import BENCHMARKS, benchmark_named, load_task, scoring_options
+from damro_jax.tasks.registry import BENCHMARKS, benchmark_named, scoring_options
 
 SAMPLING = ("seed", "max_new_tokens")
 TASKS = [each.task for each in BENCHMARKS if each.task.paper_splits]
@@ -62,7 +62,9 @@ def main(argv: Sequence[str]) -> None:
         benchmark_named(kind.name).precheck(getattr(args, questions_option(kind).name))
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
         problems = Problems()
-        tasks = problems.each(lambda kind: load_task(kind.name, data_for(kind, args)), kinds)
+        tasks = problems.each(
+            lambda kind: load_task_for(out / kind.name, kind.name, data_for(kind, args), hosts), kinds
+        )
         problems.check()
 
         from damro_jax.reports.paper import PAPER_METHODS

@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
     from damro_jax.attention_maps.consistency import study_task
 
     with join(args.distributed, args.coordinator, args.num_processes, args.process_id) as hosts:
-        task = study_task(vars(args))
+        task = study_task(args.out, vars(args), hosts)
 
         # Imported only now, so that bad data is reported before JAX starts.
         from damro_jax.attention_maps.study import StudyRun

@@ -99,10 +99,11 @@ class Comparison:
         first, second = self.sides
         if not (first.run and second.run):
             return self._unrecorded_settings()
-        model = [
-            "other weights" if name == "checkpoint" else f"{name} {a} and {b}"
-            for name, a, b in changes(first.run["settings"]["model"], second.run["settings"]["model"])
-        ]
+        changed = list(changes(first.run["settings"]["model"], second.run["settings"]["model"]))
+        model = [f"{name} {a} and {b}" for name, a, b in changed if name != "checkpoint"]
+        weights = {run.get("fingerprints", {}).get("weights") for run in (first.run, second.run)} - {None}
+        if len(model) < len(changed) or len(weights) > 1:
+            model.insert(0, "other weights")
         # A setting that only one method has goes without saying.
         decoding = [
             f"{name} {a} and {b}" for name, a, b in changes(first.decoding, second.decoding) if None not in (a, b)

@@ -10,7 +10,7 @@ from damro_jax.checkpoint.loaded import LoadedModel
 from damro_jax.reports.paper import Pairing, beside_the_paper, departures, published_table
 from damro_jax.reports.sweep import draw_sweep
 from damro_jax.reports.tables import INTERVALS, Table, as_text, cell
-from damro_jax.runs.folder import FORMAT
+from damro_jax.runs.folder import FORMAT, load_task_for
 from damro_jax.runs.grid import BASELINE, CONTROLS, GREEDY, Methods, Variant
 from damro_jax.runs.hosts import Hosts, join
 from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
@@ -21,7 +21,7 @@ from damro_jax.scoring.scores import Counts, Scores, count, headline_columns, ro
 from damro_jax.scoring.yes_bias import greedy_with_bias, sampled_with_bias
 from damro_jax.support.files import PathName, as_path, write_file, write_json
 from damro_jax.tasks.base import Answers, Column, Task, YesNoTask
-from damro_jax.tasks.registry import benchmark_named, load_task
+from damro_jax.tasks.registry import benchmark_named
 
 SAMPLED, EXPECTED = "scores", "expected"
 OTHER_TOKENS = Column("unparsed", "first token is neither")
@@ -245,6 +245,6 @@ def run_evaluation(
     with join(distributed) as hosts:
         lazy = LazyModel(model, **take([*MODEL_OPTIONS, "paper_model"]))
         if isinstance(task, str):
-            task = load_task(task, take(option.name for option in benchmark_named(task).task.options))
+            task = load_task_for(out, task, take(option.name for option in benchmark_named(task).task.options), hosts)
         run = Run(lazy, task, method, options, controls=controls, expected_only=expected_only, lengths=lengths)
         return complete(run, out, hosts, batch_size)

@@ -1,18 +1,21 @@
 """A run's folder: locked while in use, tied to one set of settings, and resumable from its journal."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 
+from damro_jax.runs.hosts import Hosts
 from damro_jax.runs.journal import Journal, read_journal
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path, read_json, remove_drafts, write_json
+from damro_jax.tasks.base import Task
 from damro_jax.tasks.records import quoted
+from damro_jax.tasks.registry import load_task
 
 FORMAT = 1
 RECORD = "run.json"
@@ -27,9 +30,17 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise DamroError(f"{folder / RECORD}: not the record of a damro run")
     if record.get("format") != FORMAT:
         raise DamroError(f"{folder / RECORD}: has format {quoted(record.get('format'))}; this version reads {FORMAT}")
-    if isinstance(model := record["settings"].get("model"), dict):
-        model.setdefault("as_released", False)  # The first release did not record it.
+    if isinstance(model := record["settings"].get("model"), dict) and "as_released" not in model:
+        model["as_released"], record["first_release"] = False, True  # Version 0.1.0 did not record it.
     return record
+
+
+def load_task_for(out: PathName, name: str, options: dict[str, Any], hosts: Hosts) -> Task:
+    """The data is read as it was when the run in `out`, if there is one, began."""
+    record = {}
+    with contextlib.suppress(DamroError):
+        record = read_run(as_path(out))
+    return load_task(name, options | {"first_release": hosts.broadcast(record.get("first_release"))})
 
 
 def changes(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -69,7 +80,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise DamroError(f"{self.path}: is a file; a run needs a folder")
         self.path.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
             except filelock.Timeout:

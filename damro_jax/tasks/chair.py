@@ -29,7 +29,7 @@ from damro_jax.tasks.base import (
 )
 from damro_jax.tasks.coco import ImageId, image_id, true_objects
 from damro_jax.tasks.mentions import Lexicon, Mention
-from damro_jax.tasks.pictures import image_files
+from damro_jax.tasks.pictures import image_files, known_to_first_release
 from damro_jax.tasks.questions import QuestionFiles, question_files, read_splits, report_repeats
 from damro_jax.tasks.records import Problems, Record
 
@@ -218,6 +218,7 @@ def load_chair(
     all_images: bool = False,
     *,
     released_script: bool = False,
+    first_release: bool = False,
 ) -> Chair:
     """The images that `questions` lists. With no list: the paper's 500, or all of a folder that is not val2014."""
     if not prompt.strip():
@@ -225,6 +226,8 @@ def load_chair(
     if all_images and (questions or not images):
         raise DamroError("--all-images goes with --images, in place of --questions")
     pictures = image_files(as_path(images)) if images and not questions else None
+    if pictures and first_release:
+        pictures = known_to_first_release(pictures)
     if pictures == []:
         raise DamroError(f"--images {images}: holds no pictures")
     if pictures and (all_images or not any(downloads.COCO_PHOTOGRAPH.fullmatch(path.name) for path in pictures)):

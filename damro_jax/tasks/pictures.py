@@ -13,6 +13,7 @@ from damro_jax.tasks.records import quoted
 NOT_PICTURES = ("BUFR", "GRIB", "HDF5", "MPEG", "EPS", "WMF")
 # Pillow may lack these. They count all the same, so that they are refused by name and not passed over.
 OTHER_SUFFIXES = (".avif", ".heic", ".heif", ".jxl", ".mpo", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+FIRST_RELEASE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 COMPANION_SUFFIXES = (".txt", ".json", ".jsonl")
 
 
@@ -47,3 +48,9 @@ def image_files(folder: Path, *, quiet: bool = False) -> list[Path]:
     if others and not quiet:
         remark(f"{folder}: {len(others)} folders or files that are not pictures are passed over: {quoted(others)}")
     return pictures
+
+
+def known_to_first_release(pictures: list[Path]) -> list[Path]:
+    if others := [path.name for path in pictures if path.suffix.lower() not in FIRST_RELEASE_SUFFIXES]:
+        remark(f"version 0.1.0 began this run, and passed over {quoted(others)}; so it goes on without them")
+    return [path for path in pictures if path.suffix.lower() in FIRST_RELEASE_SUFFIXES]

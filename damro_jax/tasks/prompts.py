@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName
+from damro_jax.support.progress import remark
 from damro_jax.tasks import downloads
 from damro_jax.tasks.base import IMAGES, Option, Question, Task
 from damro_jax.tasks.questions import QuestionFiles, by_id, question_files, read_splits
@@ -54,7 +55,9 @@ def load_qa90(questions: QuestionFiles | None = None, images: PathName | None = 
     return Qa90(*read_splits(files, convert, images, unique=lambda asked: (by_id(asked), asked.image, asked.text)))
 
 
-def load_custom(questions: QuestionFiles | None = None, images: PathName | None = None) -> Custom:
+def load_custom(
+    questions: QuestionFiles | None = None, images: PathName | None = None, *, first_release: bool = False
+) -> Custom:
     """Rows of `image` and `prompt`, with an optional id. Other keys are handed on to the answers."""
 
     def convert(record: Record) -> Question:
@@ -65,4 +68,8 @@ def load_custom(questions: QuestionFiles | None = None, images: PathName | None 
 
     if not questions:
         raise DamroError("custom needs --questions FILE, with an `image` and a `prompt` on each line")
-    return Custom(*read_splits(question_files(questions), convert, images))
+    splits, files = read_splits(question_files(questions), convert, images)
+    if first_release and any(q.text != q.text.strip() for asked in splits.values() for q in asked):
+        remark("version 0.1.0 began this run, and stripped the spaces around its prompts; so it goes on without them")
+        splits = {split: [q._replace(text=q.text.strip()) for q in asked] for split, asked in splits.items()}
+    return Custom(splits, files)

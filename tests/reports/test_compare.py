@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -74,6 +75,15 @@ def test_other_data_and_decoding_are_pointed_out(compare, tiny, finished, pope, 
     (other.folder / "answers/damro/random.jsonl").unlink()
     with pytest.raises(DamroError, match="is unfinished"):
         compare(finished.folder, other.folder)
+
+
+def test_weights_that_only_their_full_hash_tells_apart(compare, finished, tmp_path):
+    other = shutil.copytree(finished.folder, tmp_path / "run")
+    assert not compare(finished.folder, other)[0]["caveats"]
+    record = json.loads((other / "run.json").read_text())
+    record["fingerprints"]["weights"] = "another hash"
+    (other / "run.json").write_text(json.dumps(record))
+    assert compare(finished.folder, other)[0]["caveats"] == ["The model differs: other weights."]
 
 
 def test_captions(compare, objects, synonyms, tmp_path):

@@ -14,6 +14,7 @@ import damro_jax
 from damro_jax import DamroError
 from damro_jax.methods import Damro, Edited, Method, NoImage, Outliers
 from damro_jax.runs.journal import read_journal
+from tests.support import read_rows, write_rows
 
 STORED = Path(__file__).parents[1] / "stored/run-1"
 ATTENTION = "language_model.model.layers.0.self_attn.o_proj.weight"
@@ -175,3 +176,29 @@ def test_a_folder_stored_in_format_1_opens_and_resumes(task, damro, tmp_path, mo
     change_one_weight(Path("model"))
     with pytest.raises(DamroError, match="choose another folder"):
         resume()
+
+
+def test_a_released_folder_goes_on_with_the_prompts_that_it_stripped(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    asked = Path("data/prompts.jsonl")
+    write_rows(asked, [row | {"prompt": f" {row['prompt']}\n"} for row in read_rows(asked)])
+    journal = Path("custom/journal.jsonl")
+    journal.write_text(json.dumps(read_journal(journal)[:-1]))
+    options = {"dtype": "float32", "mesh": "1x1", "max_new_tokens": 4, "questions": asked}
+    for _ in range(2):
+        damro_jax.run_evaluation("model", "custom", "custom", **options)
+        assert "stripped the spaces" in capsys.readouterr().err
+    for stored in (STORED / "custom").glob("answers/*/*"):
+        assert stored.relative_to(STORED).read_text() == stored.read_text()
+    assert damro_jax.run_evaluation("model", "custom", "new", **options).task.questions[0].text[0] == " "
+
+
+def test_a_released_folder_goes_on_without_the_pictures_that_it_passed_over(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    shutil.copy("data/1.png", "data/3.jfif")
+    options = {"dtype": "float32", "mesh": "1x1", "max_new_tokens": 4, "images": "data"}
+    options |= {"synonyms": "data/synonyms.txt", "objects": "data/objects.json"}
+    assert len(damro_jax.run_evaluation("model", "chair", "chair", **options).task.questions) == 2
+    assert "passed over ['3.jfif']" in capsys.readouterr().err
+    with pytest.raises(DamroError, match="has nothing on 1 of 3 images"):
+        damro_jax.run_evaluation("model", "chair", "new", **options)
