@@ -90,12 +90,9 @@ class StudyRun(Run):
         self.settings |= {"task": "study", "layer": self.layer, "study_format": FORMAT}
 
     def _answer(self, done: np.ndarray, hosts: Hosts, batch_size: int | None) -> Iterator[Entry]:
-        for request, variant, result in self.model.loaded.answer(
-            self.checked,
-            wanted=self.work.share(done, hosts.index, hosts.count),
-            batch_size=batch_size,
-            probe=ConsistencyProbe(self.layer),
-        ):
+        wanted, probe = self.work.share(done, hosts.index, hosts.count), ConsistencyProbe(self.layer)
+        results = self.model.loaded.answer(self.checked, wanted=wanted, batch_size=batch_size, probe=probe)
+        for request, variant, result in results:
             observed = {name: values.tolist() for name, values in result.observed.items()}
             yield *entry_for(request, variant, result), observed | {"token_ids": result.token_ids}
 

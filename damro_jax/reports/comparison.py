@@ -13,6 +13,7 @@ from damro_jax.tasks.records import quoted
 from damro_jax.tasks.registry import reader_for
 
 SHOWN_CHARACTERS = 48
+LISTED_KEYS = ("split", "id", "image", "question", "label", "a", "b")
 
 
 class Comparison:
@@ -64,11 +65,7 @@ class Comparison:
         asked = Counter(question.label for question in self.task.questions)
         changed = Counter((found["label"], found["change"]) for found in self.disagreements)
         return {
-            label or "all": {
-                "answers": asked[label],
-                "fixed": changed[label, "fixed"],
-                "broken": changed[label, "broken"],
-            }
+            label or "all": {"answers": asked[label]} | {kind: changed[label, kind] for kind in ("fixed", "broken")}
             for label in sorted(asked, reverse=True)
         }
 
@@ -137,11 +134,8 @@ class Comparison:
             return [self._disagreements_table(shown, [*notes, hint])]
         rows = [[label, *map(str, counts.values())] for label, counts in self.changes_by_label().items()]
         changed = Table("Answers that B fixes and breaks", ["label", "answers", "fixed", "broken"], rows)
-        return [
-            self._scores_table([self.task.legend(), INTERVALS, *notes]),
-            changed,
-            self._disagreements_table(shown, []),
-        ]
+        scores = self._scores_table([self.task.legend(), INTERVALS, *notes])
+        return [scores, changed, self._disagreements_table(shown, [])]
 
     def _scores_table(self, notes: list[str]) -> Table:
         """The headline for each split, and every metric for the whole."""
@@ -155,17 +149,14 @@ class Comparison:
 
     def _disagreements_table(self, shown: int, notes: list[str]) -> Table:
         listed = self.disagreements[:shown]
-        keys = [
-            key for key in ("split", "id", "image", "question", "label", "a", "b") if any(row[key] for row in listed)
-        ]
+        keys = [key for key in LISTED_KEYS if any(row[key] for row in listed)]
         rows = [[_clipped(str(row[key])) for key in keys] for row in listed]
         total = len(self.task.questions)
         title = f"They disagree on {len(self.disagreements)} of {total} {self.task.gist_name}"
         title += f", and {self.other_texts} of {total} texts differ" if self.scores else ""
         more = ["--show N lists more, and --json all."] if len(listed) < len(self.disagreements) else []
-        return Table(
-            title, [key.upper() if len(key) == 1 else key for key in keys], rows, more + notes, labels=len(keys)
-        )
+        header = [key.upper() if len(key) == 1 else key for key in keys]
+        return Table(title, header, rows, more + notes, labels=len(keys))
 
 
 def _clipped(text: str) -> str:

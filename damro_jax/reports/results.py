@@ -78,13 +78,9 @@ class Evaluation:
     @cached_property
     def differences(self) -> dict[str, dict[str, Scores]]:
         """Each method minus `original`, and minus each control."""
-        pairs = [
-            (name, self._baseline(variant)) for name, variant in self._variants.items() if variant.method != BASELINE
-        ]
+        pairs = [(each.name, self._baseline(each)) for each in self.run.variants if each.method != BASELINE]
         for target in self._targets():
-            controls = [
-                name for name, other in self._variants.items() if other.method in CONTROLS and other.goes_with(target)
-            ]
+            controls = [each.name for each in self.run.variants if each.method in CONTROLS and each.goes_with(target)]
             pairs += [(target.name, control) for control in (*controls, yes_bias_name(target))]
         return {
             kind: {f"{a} - {b}": found[a].headline() - found[b] for a, b in pairs if a in found and b in found}
@@ -96,10 +92,8 @@ class Evaluation:
         return beside_the_paper(self.run, self.answers) if SAMPLED in self.measured else []
 
     def _baseline(self, variant: Variant) -> str:
-        found = (
-            name for name, other in self._variants.items() if other.method == BASELINE and other.goes_with(variant)
-        )
-        return next(found, "")
+        baselines = (other for other in self.run.variants if other.method == BASELINE)
+        return next((other.name for other in baselines if other.goes_with(variant)), "")
 
     def _targets(self) -> list[Variant]:
         """The methods whose gains the controls put to the test."""
@@ -143,12 +137,8 @@ class Evaluation:
                 write_json(self.folder / name, values)
 
     def own_tables(self) -> list[Table]:
-        if not self.measured:
-            return []
-        tables = [self._scores_table()]
-        if any(self.differences.values()):
-            tables.append(self._differences_table())
-        return tables
+        tables = [self._scores_table()] if self.measured else []
+        return [*tables, self._differences_table()] if any(self.differences.values()) else tables
 
     def tables(self) -> list[Table]:
         beside = [published_table(self.task, self.published, departures(self.run))] if self.published else []
@@ -181,9 +171,8 @@ class Evaluation:
             for name in self.measured[first]
             for split in splits
         ]
-        return Table(
-            task.title, ["method", "split", *(_heading(task, *pair) for pair in columns)], rows, notes, labels=2
-        )
+        header = ["method", "split", *(_heading(task, *pair) for pair in columns)]
+        return Table(task.title, header, rows, notes, labels=2)
 
     def _differences_table(self) -> Table:
         task = self.task

@@ -59,9 +59,8 @@ class LazyModel:
     def is_paper_model(self) -> bool:
         """Shapes cannot tell the paper's weights from a fine-tune's, so this goes by the name or the user's word."""
         family = self.checkpoint.family.name
-        return (
-            family in published.MODELS if self._vouched_for else published.is_paper_model(self.checkpoint.name, family)
-        )
+        known_by_name = published.is_paper_model(self.checkpoint.name, family)
+        return known_by_name or (self._vouched_for and family in published.MODELS)
 
     def settings(self) -> dict[str, Any]:
         """What decides its answers."""

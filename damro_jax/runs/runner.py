@@ -144,14 +144,10 @@ class Run:
         wanted = self.work.share(done, hosts.index, hosts.count)
         if wanted == []:
             return
-        for result in self.model.loaded.answer(
-            self.checked,
-            wanted=wanted,
-            short=isinstance(self.task, YesNoTask),
-            batch_size=batch_size,
-            lengths=self.work.lengths,
-        ):
-            yield entry_for(*result)
+        short, lengths = isinstance(self.task, YesNoTask), self.work.lengths
+        model = self.model.loaded
+        results = model.answer(self.checked, wanted=wanted, short=short, batch_size=batch_size, lengths=lengths)
+        yield from starmap(entry_for, results)
 
     def _keep(self, entries: Iterator[Entry], folder: RunFolder, done: np.ndarray) -> None:
         with progress(self.task.title, done.size, "answers", int(done.sum())) as bar:

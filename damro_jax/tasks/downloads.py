@@ -25,7 +25,7 @@ class Download(NamedTuple):
     """Its path in the cache, and on a mirror."""
     url: str
     checksum: str | None
-    instead: str
+    instead: str = "--questions"
     """The option that makes the download needless."""
 
 
@@ -35,32 +35,21 @@ CHAIR_DATA = "https://raw.githubusercontent.com/LisaAnne/Hallucination/6e4d33c4b
 COCO = "http://images.cocodataset.org"
 COCO_PHOTOGRAPH = re.compile(r"COCO_val2014_[0-9]{12}\.jpg")
 
+SHA256 = {
+    "random": "ac25245170b975a5bdf9080b23fd431dfe6be458bc038259c1f4f09a6bef7994",
+    "popular": "fa3a986eb3d586ceb527371112ad7170f398835cbe0a3f08a7e888771dbd8bd6",
+    "adversarial": "185d7eb49958c882f15d46c51d5c0456fbd5efbf24c57ff8b7adc6648870c6ac",
+    "captions": "f2394faa008642664c9269a45d66f620ba9209f847cd0f3894f87c1af89aaa49",
+    "synonyms": "b685537b36fe21b791c87151b96a991ceb582edff19f3da204dcc7a7905502f2",
+    "qa90": "041e0ddccf286953022ec47e06df481fb23c95cd648321132593f7a5c79a8344",
+}
 POPE_QUESTIONS = [
-    Download(f"pope/coco_pope_{split}.jsonl", f"{DAMRO_DATA}/pope/coco/coco_pope_{split}.jsonl", sha256, "--questions")
-    for split, sha256 in {
-        "random": "ac25245170b975a5bdf9080b23fd431dfe6be458bc038259c1f4f09a6bef7994",
-        "popular": "fa3a986eb3d586ceb527371112ad7170f398835cbe0a3f08a7e888771dbd8bd6",
-        "adversarial": "185d7eb49958c882f15d46c51d5c0456fbd5efbf24c57ff8b7adc6648870c6ac",
-    }.items()
+    Download(f"pope/coco_pope_{split}.jsonl", f"{DAMRO_DATA}/pope/coco/coco_pope_{split}.jsonl", SHA256[split])
+    for split in ("random", "popular", "adversarial")
 ]
-CHAIR_IMAGES = Download(
-    "chair/captions.jsonl",
-    f"{DAMRO_DATA}/chair/coco_pope_random.jsonl",
-    "f2394faa008642664c9269a45d66f620ba9209f847cd0f3894f87c1af89aaa49",
-    "--questions",
-)
-CHAIR_SYNONYMS = Download(
-    "chair/synonyms.txt",
-    f"{CHAIR_DATA}/synonyms.txt",
-    "b685537b36fe21b791c87151b96a991ceb582edff19f3da204dcc7a7905502f2",
-    "--synonyms",
-)
-QA90_QUESTIONS = Download(
-    "qa90/qa90.jsonl",
-    f"{DAMRO_DATA}/gpt4v/gpt4v.jsonl",
-    "041e0ddccf286953022ec47e06df481fb23c95cd648321132593f7a5c79a8344",
-    "--questions",
-)
+CHAIR_IMAGES = Download("chair/captions.jsonl", f"{DAMRO_DATA}/chair/coco_pope_random.jsonl", SHA256["captions"])
+CHAIR_SYNONYMS = Download("chair/synonyms.txt", f"{CHAIR_DATA}/synonyms.txt", SHA256["synonyms"], "--synonyms")
+QA90_QUESTIONS = Download("qa90/qa90.jsonl", f"{DAMRO_DATA}/gpt4v/gpt4v.jsonl", SHA256["qa90"])
 COCO_ANNOTATIONS = Download(
     "coco/annotations_trainval2014.zip",
     f"{COCO}/annotations/annotations_trainval2014.zip",

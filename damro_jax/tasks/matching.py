@@ -10,7 +10,7 @@ from typing import NamedTuple
 from damro_jax.support.errors import DamroError
 from damro_jax.tasks.base import Question
 from damro_jax.tasks.coco import coco_number, image_id
-from damro_jax.tasks.questions import by_id, report_repeats
+from damro_jax.tasks.questions import by_id, report_missing_ids, report_repeats
 from damro_jax.tasks.records import Problems, quoted
 from damro_jax.tasks.replies import Reply
 
@@ -78,10 +78,7 @@ def pair_by_id(questions: Sequence[Question], replies: Sequence[Reply]) -> Pairs
 
 def check_ids(questions: Sequence[Question], problems: Problems) -> None:
     report_repeats(questions, by_id, problems)
-    if any(question.id is not None for question in questions):
-        for question in questions:
-            if question.id is None:
-                problems.add(f"{question.where}: has no id, though other rows have")
+    report_missing_ids(questions, problems)
 
 
 def _ids(questions: Sequence[Question], replies: Sequence[Reply]) -> tuple[list[Hashable], list[Hashable]]:

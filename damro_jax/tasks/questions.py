@@ -51,11 +51,8 @@ def read_splits(
         report_repeats(questions, unique, problems)
         if path.stem.lower() in (Task.overall_name, *map(str.lower, splits)):
             problems.add(f"{path}: results go by the file's stem, and {path.stem!r} is taken; rename the file")
-        if any(question.id is not None for question in questions):
-            for question in questions:
-                if question.id is None:
-                    problems.add(f"{question.where}: has no id, though other questions have")
-        elif locate:
+        report_missing_ids(questions, problems)
+        if locate and all(question.id is None for question in questions):
             questions = [question._replace(id=number) for number, question in enumerate(questions, 1)]
         splits[path.stem] = finder.locate(questions, folder, path.parent) if locate else questions
     problems.check()
@@ -69,6 +66,12 @@ def report_repeats(questions: Sequence[Question], key: Callable[[Question], Hash
         identity = key(question)
         if identity is not None and first.setdefault(identity, question) is not question:
             problems.add(f"{question.where}: repeats id {quoted(question.id)} of {first[identity].where}")
+
+
+def report_missing_ids(questions: Sequence[Question], problems: Problems) -> None:
+    missing = [question for question in questions if question.id is None]
+    for question in missing if len(missing) < len(questions) else ():
+        problems.add(f"{question.where}: has no id, though other rows have")
 
 
 class ImageFinder:
