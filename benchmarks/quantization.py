@@ -1,34 +1,20 @@
 """How far int8 weights move the first token's logits, before and after the contrast that magnifies their error."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import damro_jax
 from benchmarks.subjects import SMOLVLM
 from damro_jax.cli import Parser, run
-from damro_jax.engine.device.sampling import Observation
-from damro_jax.methods import make_decoding
 from damro_jax.tasks.registry import load_task
-
-
-@dataclass(frozen=True)
-class BothBranches:
-    layer: int = -1
-
-    def __call__(self, seen: Observation) -> dict[str, jax.Array]:
-        return {"full": jax.nn.log_softmax(seen.full), "negative": jax.nn.log_softmax(seen.negative)}
 
 
 def first_step(model: Any, requests: list[damro_jax.Request]) -> np.ndarray:
     """[branch, request, vocabulary]"""
-    answers = model.run(requests, [make_decoding("damro", max_new_tokens=1)], short=True, probe=BothBranches())
-    observed = [result.observed for *_, result in sorted(answers, key=lambda answer: answer[0])]
-    return np.array([[seen[branch][0] for seen in observed] for branch in ("full", "negative")])
+    return np.array([[each.full[0], each.negative[0]] for each in model.logits(requests)]).swapaxes(0, 1)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -46,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
         family = model.checkpoint.family.name
         requests = [damro_jax.Request(question.path, task.prompt(question, family)) for question in task.questions]
         found.append(first_step(model, requests))
-        alpha = model.checkpoint.defaults("pope")["alpha"]
+        alpha = model.checkpoint.defaults("pope").alpha
         del model
 
     # Only differences between logits matter, so each is taken against the runner-up.

@@ -1,7 +1,6 @@
 """Compare a converted checkpoint with transformers on its source, stage by stage, in float32."""
 
 import gc
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from convert.inputs import IMAGE
 from convert.reference import Reference
 from damro_jax import Request
 from damro_jax.checkpoint import Checkpoint
-from damro_jax.engine.device.prefill import normalised
-from damro_jax.engine.device.sampling import Observation
+from damro_jax.engine.device.rules import LogitsProbe
+from damro_jax.engine.device.vision import normalised
 from damro_jax.methods import make_decoding
 
 TOLERANCE = 1e-4
@@ -26,14 +25,6 @@ class Stage(NamedTuple):
     name: str
     agrees: bool
     detail: str
-
-
-@dataclass(frozen=True)
-class LogitsProbe:
-    layer: int = -1
-
-    def __call__(self, observation: Observation) -> dict[str, Any]:
-        return {"full": observation.full, "negative": observation.negative}
 
 
 def close(name: str, ours: Any, theirs: Any) -> Stage:

@@ -8,6 +8,7 @@ DEFAULT_MODEL = "llava-hf/llava-1.5-7b-hf"
 
 # Resolved on first use, so that `--help` and scoring start without JAX.
 _HOMES = {
+    "BranchLogits": "inputs.requests",
     "DamroError": "support.errors",
     "Decoding": "methods",
     "Evaluation": "reports.results",
@@ -15,6 +16,7 @@ _HOMES = {
     "Model": "model",
     "Request": "inputs.requests",
     "Result": "inputs.requests",
+    "Score": "inputs.requests",
     "inspect_attention": "attention_maps.inspection",
     "load": "model",
     "run_evaluation": "reports.results",

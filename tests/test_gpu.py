@@ -13,8 +13,8 @@ import torch
 
 from benchmarks import baselines, inputs, ours
 from benchmarks.subjects import random_subject
-from convert.verify import LogitsProbe
 from damro_jax import Request
+from damro_jax.engine.device.rules import LogitsProbe
 from damro_jax.methods import make_decoding
 
 pytestmark = pytest.mark.gpu

@@ -1,19 +1,16 @@
 """What the decoding loop keeps of each token for `inspect` and `study`."""
 
 from dataclasses import dataclass
-from numbers import Integral
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from damro_jax.checkpoint import Checkpoint
+from damro_jax.engine.device.rules import Observation
+from damro_jax.inputs.settings import require
 from damro_jax.methods import Decoding, WholeImage
 from damro_jax.support.errors import DamroError
-
-if TYPE_CHECKING:
-    from damro_jax.checkpoint import Checkpoint
-    from damro_jax.engine.device.sampling import Observation
 
 OVERLAP_SIZES = 10
 """H_1 to H_10."""
@@ -37,9 +34,10 @@ def outlier_share(saliency: Float[Array, " tokens"], attention: Float[Array, " t
 class ConsistencyProbe:
     """Eleven numbers a token, so no attention map leaves the device."""
 
-    layer: int = -1
+    layer: int
 
-    def __call__(self, observation: "Observation") -> dict[str, Array]:
+    def __call__(self, observation: Observation) -> dict[str, Array]:
+        assert observation.saliency is not None and observation.attention is not None
         return {
             "overlap": overlap_counts(observation.saliency, observation.attention),
             "share": outlier_share(observation.saliency, observation.attention),
@@ -48,27 +46,32 @@ class ConsistencyProbe:
 
 @dataclass(frozen=True)
 class DetailProbe:
-    """The attention map, and the candidates: the full branch's best first, then the final best, then the chosen."""
+    """The attention map, and the candidates: the full branch's best first, then the final best, then the chosen.
 
-    layer: int = -1
+    Several negative branches show as the mean of their probabilities.
+    """
 
-    def __call__(self, observation: "Observation") -> dict[str, Array]:
+    layer: int
+
+    def __call__(self, observation: Observation) -> dict[str, Array]:
+        assert observation.attention is not None
         best = [jax.lax.top_k(scores, CANDIDATES)[1] for scores in (observation.full, observation.logprobs)]
         ids = jnp.concatenate([*best, observation.token[None]])
         return {
             "attention": observation.attention,
             "candidates": ids,
             "full": jax.nn.softmax(observation.full)[ids],
-            "negative": jax.nn.softmax(observation.negative)[ids],
+            "negative": jnp.atleast_2d(jax.nn.softmax(observation.negative))[:, ids].mean(axis=0),
             "final": jnp.exp(observation.logprobs[ids]),
         }
 
 
-def watched_layer(checkpoint: "Checkpoint", layer: int, decoding: Decoding) -> int:
+def watched_layer(checkpoint: Checkpoint, layer: int, decoding: Decoding) -> int:
     """`layer`, counted from 0. Refuses a layer or a method that has no attention map over the picture."""
     layers = checkpoint.processor.decoder.num_hidden_layers
-    if not isinstance(layer, Integral) or not -layers <= layer < layers:
-        raise DamroError(f"--layer must be a whole number from {-layers} to {layers - 1}, not {layer!r}")
-    if decoding.method.full() != WholeImage():
+    require("layer", layer, -layers, layers - 1, whole=True)
+    if decoding.beams > 1:
+        raise DamroError("--beams has no one pass to read the attention of; leave it out")
+    if not isinstance(decoding.method.full(), WholeImage):
         raise DamroError(f"--method {decoding.method.name} does not show the decoder the whole picture; choose another")
     return int(layer) % layers

@@ -14,12 +14,12 @@ from damro_jax.checkpoint.digests import weights_file_digest
 from damro_jax.checkpoint.hub import Location
 from damro_jax.checkpoint.tensors import FileReader, Stored, folder_tensors, local_shards
 from damro_jax.checkpoint.weights import Weight, hub_name, select, weights_of
-from damro_jax.engine.host.checks import CheckedRequests, check_requests
+from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.families import FAMILIES, Family
 from damro_jax.inputs.requests import Request
 from damro_jax.inputs.settings import PictureOptions, option_name
 from damro_jax.inputs.small_files import SmallFiles
-from damro_jax.methods import Decoding
+from damro_jax.methods import Decoding, Setup
 from damro_jax.nn.config import supported
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import digest
@@ -75,17 +75,26 @@ class Checkpoint:
         named = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
         return next((name for name in named if name in ("float16", "bfloat16")), "bfloat16")
 
-    def defaults(self, task: str) -> dict[str, Any]:
-        """The paper's settings for a "caption" task, "pope" or any "other"."""
-        return {
-            "alpha": self.family.caption_alpha if task == "caption" else self.family.other_alpha,
-            "outliers": self.family.outliers,
-            "forgetting": 0.2 if task == "pope" else 0.01,
-        }
+    def defaults(self, task: str) -> Setup:
+        """What methods take their defaults from, on a task of this kind."""
+        decoder = self.processor.decoder
+        return Setup(
+            family=self.family.name,
+            layers=decoder.num_hidden_layers,
+            tied_embeddings=self._is_tied,
+            has_qformer=self.processor.reads_prompt,
+            task=task,
+            alpha=self.family.caption_alpha if task == "caption" else self.family.other_alpha,
+            outliers=self.family.outliers,
+        )
+
+    @property
+    def _is_tied(self) -> bool:
+        return bool(self.config.get("tie_word_embeddings") or self.processor.decoder.tie_word_embeddings)
 
     def check(self, requests: Sequence[Request], decodings: Sequence[Decoding]) -> CheckedRequests:
         """Refuse bad images, prompts and settings, without loading the weights."""
-        return check_requests(
+        return CheckedRequests(
             self.processor, requests, [each.with_defaults(self.defaults("caption")) for each in decodings]
         )
 
@@ -132,7 +141,7 @@ class Checkpoint:
             tower = folder_tensors(self.tower, self._read_bin)
             vision = (name for name in tower if not name.startswith(("text_", "visual_projection", "logit_scale")))
             stored |= {hub_name(self.family, f"vision_tower.{name}"): tower[name] for name in vision}
-        if self.config.get("tie_word_embeddings") or self.processor.decoder.tie_word_embeddings:
+        if self._is_tied:
             embedding, head = (
                 f"{self.family.names[f'decoder.{part}']}.weight" for part in ("embedding", "head.unembedding")
             )

@@ -13,13 +13,14 @@ from jax.sharding import Mesh
 from damro_jax.checkpoint import Checkpoint, orbax_format
 from damro_jax.checkpoint.digests import array_digest
 from damro_jax.checkpoint.weights import Read, fill, unfused
-from damro_jax.engine.device.sampling import Probe
+from damro_jax.engine.device.rules import Probe
 from damro_jax.engine.host import devices
 from damro_jax.engine.host.backend import start_backend
 from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.engine.host.compiling import CompileNotices, cache_programs
 from damro_jax.engine.host.jobs import JobMaker
-from damro_jax.engine.host.scheduler import Results, Scheduler
+from damro_jax.engine.host.running import Results
+from damro_jax.engine.host.scheduler import Scheduler
 from damro_jax.families import Family
 from damro_jax.inputs.requests import Request
 from damro_jax.inputs.settings import DTYPES, require
@@ -88,6 +89,7 @@ class LoadedModel:
         short: bool = False,
         batch_size: int | None = None,
         lengths: Sequence[int] | None = None,
+        given: Sequence[tuple[int, ...]] | None = None,
         probe: Probe | None = None,
         partial: bool = False,
     ) -> Results:
@@ -98,17 +100,20 @@ class LoadedModel:
             short: answers are expected to be a few tokens. This changes speed, never results.
             batch_size: images in flight; by default as many as free memory holds.
             lengths: for each request, a fixed number of tokens, whatever they are.
+            given: for each request, the start of an answer. Its last token is scored, and another drawn in its place.
             probe: records something at every token.
             partial: also yield answers that are still growing.
         """
         require("batch_size", batch_size, 1, whole=True)
-        maker = JobMaker(checked, self.network.reads_prompt)
-        jobs = maker.jobs(None if wanted is None else set(wanted), lengths, short)
+        if (probe or given) and any(decoding.beams > 1 for decoding in checked.decodings):
+            raise DamroError("--beams cannot be watched or scored token by token; leave it out")
+        maker = JobMaker(checked)
+        jobs = maker.jobs(None if wanted is None else set(wanted), lengths, given, short)
         if not jobs:
             return iter(())
-        scheduler = Scheduler(self.network, self.mesh, maker, probe, batch_size, partial)
+        scheduler = Scheduler(self.network, self.mesh, checked, probe, batch_size, partial)
         self.last_run = scheduler.counters
-        return _within_memory(CompileNotices().during(scheduler.run(jobs, short)))
+        return _within_memory(CompileNotices().during(scheduler.run(maker, jobs, short)))
 
     def save(self, destination: str | PathLike[str]) -> None:
         """Write the weights as they are now, in the loaded type, to a new Orbax folder."""

@@ -14,7 +14,7 @@ UNFINISHED_CHARACTER = "\ufffd"
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser(prog="damro generate", description=__doc__)
-    options.add_request_options(parser)
+    options.add_request_options(parser, conversations=True)
     parser.add_argument(
         "--json", action="store_true", help=f"print one object with {', '.join(JSON_FIELDS)} and prompt_token_ids"
     )
@@ -22,19 +22,19 @@ def main(argv: Sequence[str]) -> None:
     options.add_decoding_options(parser)
     args = parser.parse_args(argv)
 
-    from damro_jax.inputs.pictures import read_image
-    from damro_jax.inputs.requests import Request
+    from damro_jax.inputs.pictures import image_size
 
-    image, prompt = read_image(args.image[-1]), args.prompt[-1]
-    image.filename = args.image[-1]  # type: ignore[attr-defined]
-    requests, decodings = [Request(image, prompt)], [options.decoding_from(args)]
+    request = options.request_from(args)
+    for picture in request.pictures:
+        image_size(picture)  # Refuses a bad one before JAX starts.
+    requests, decodings = [request], [options.decoding_from(args)]
 
     from damro_jax.checkpoint import open_checkpoint
     from damro_jax.model import load
 
     checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
     checked = checkpoint.check(requests, decodings)
-    options.refuse_several_requests(args)
+    options.refuse_several_prompts(args)
     started = time.perf_counter()
     # One picture has no use for a data axis.
     model = load(checkpoint, **{"mesh": "1x", **options.device_settings(args)})
@@ -49,7 +49,7 @@ def main(argv: Sequence[str]) -> None:
             print(text[len(printed) :], end="", flush=True)
             printed = text
     if args.json:
-        prompt_ids = checkpoint.processor.prompt_ids(prompt, checkpoint.processor.layout(image.size))
+        prompt_ids = checked.prompt_ids(checked.groups[0].layouts, next(iter(checked.groups[0].prompts)), 0)
         fields = {name: getattr(result, name) for name in JSON_FIELDS} | {"prompt_token_ids": prompt_ids}
         print(json.dumps(fields), flush=True)
     else:

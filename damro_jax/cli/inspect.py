@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from damro_jax.cli import Parser, options
 from damro_jax.cli.run_options import add_layer_option
-from damro_jax.inputs.settings import Sampling, names_of
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import as_path, refuse_to_replace
 
@@ -23,23 +22,19 @@ def main(argv: Sequence[str]) -> None:
         raise DamroError(f"--out must name an .html file, not {args.out}")
 
     from damro_jax.attention_maps.heatmaps import check_maps_folder
-    from damro_jax.attention_maps.inspection import inspect_attention, plan
+    from damro_jax.attention_maps.inspection import observe, plan
     from damro_jax.checkpoint import open_checkpoint
-    from damro_jax.inputs.pictures import read_image
-    from damro_jax.inputs.requests import Request
     from damro_jax.model import load
 
     if args.maps:
         check_maps_folder(args.maps)
+    request, decoding = options.request_from(args), options.decoding_from(args)
     refuse_to_replace(args.out, args.image)
-    decoding, picture, prompt = options.decoding_from(args), read_image(args.image[-1]), args.prompt[-1]
     checkpoint = open_checkpoint(args.model, **options.picture_settings(args))
-    plan(checkpoint, Request(args.image[-1], prompt), decoding, args.layer)
-    options.refuse_several_requests(args)
+    planned = plan(checkpoint, request, decoding, args.layer)
+    options.refuse_several_prompts(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    model = load(checkpoint, **{"mesh": "1x", **options.device_settings(args)})
-    sampling = options.given(args, names_of(Sampling))
-    inspection = inspect_attention(model, picture, prompt, decoding.method, layer=args.layer, **sampling)
+    inspection = observe(load(checkpoint, **{"mesh": "1x", **options.device_settings(args)}), planned)
     if args.maps:
         inspection.save_maps(args.maps)
     inspection.save(args.out)

@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from damro_jax.families.family import Family
 from damro_jax.families.names import Table, decoder_names, nested, vision_names
-from damro_jax.families.processor import Processor, feature_rows
+from damro_jax.families.processor import Layout, Processor, feature_rows
+from damro_jax.inputs.messages import Conversation, last_question
 from damro_jax.inputs.settings import PictureOptions
 from damro_jax.inputs.small_files import SmallFiles
 from damro_jax.inputs.tokenizer import read_qformer_tokenizer
@@ -43,7 +44,7 @@ def query_count(config: Json) -> int:
 
 class InstructBlipProcessor(Processor):
     options_offered = ("released_indexing",)
-    tokens_are_patches = False
+    tokens_are_patches, reads_prompt = False, True
 
     def __init__(self, files: SmallFiles, vision: VisionConfig, options: PictureOptions) -> None:
         super().__init__(files, vision, options)
@@ -63,9 +64,14 @@ class InstructBlipProcessor(Processor):
             )
         return ids
 
-    def items(self, prompt: str, layout: tuple[int, ...], shown: int | None) -> list[int]:
-        queries = feature_rows(0 if shown == 0 else self.tokens_per_tile)
-        return queries + self.start_ids + self.encode(prompt, first=True)
+    def image_items(self, layout: Layout, shown: int | None) -> list[int]:
+        return feature_rows(0 if shown == 0 else self.tokens_per_tile)
+
+    def template(self, conversation: Conversation) -> list[int]:
+        pictures = [-1 - part for part in conversation[0].parts if isinstance(part, int)]
+        if len(conversation) > 1 or len(pictures) > 1:
+            raise DamroError("InstructBLIP takes one message with one picture, and no system text or earlier turns")
+        return self.encode_pieces([*pictures, *self.start_ids, last_question(conversation)])
 
 
 @partial(jax.jit, static_argnames="queries")
@@ -118,7 +124,6 @@ class InstructBlip(Family):
     processor = InstructBlipProcessor
     vision_config = EvaConfig
     outliers, caption_alpha, other_alpha = 4, 1.5, 0.5
-    reads_prompt = True
     names: ClassVar[Table] = {
         **vision_names("vision_model.", _EVA),
         "qformer.embedding.queries": "query_tokens",

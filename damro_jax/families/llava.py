@@ -1,6 +1,5 @@
 """LLaVA-1.5: CLIP, an MLP and Vicuna."""
 
-from functools import cached_property
 from typing import ClassVar
 
 import jax
@@ -10,7 +9,8 @@ from PIL import Image
 
 from damro_jax.families.family import Family
 from damro_jax.families.names import Table, decoder_names, vision_names
-from damro_jax.families.processor import Processor, feature_rows
+from damro_jax.families.processor import Processor
+from damro_jax.inputs.messages import Conversation, Turn
 from damro_jax.inputs.settings import PictureOptions
 from damro_jax.nn.config import VisionConfig, supported
 from damro_jax.nn.layers import ACTIVATIONS, Mlp
@@ -18,19 +18,14 @@ from damro_jax.nn.sharding import constrain
 from damro_jax.nn.vision import VisionTransformer, class_affinity
 from damro_jax.support.files import Json
 
-BEFORE_IMAGE = (
+SYSTEM = (
     "A chat between a curious human and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the human's questions. USER: "
+    "The assistant gives helpful, detailed, and polite answers to the human's questions."
 )
-AFTER_IMAGE = "\n{} ASSISTANT:"
 
 
 class LlavaProcessor(Processor):
     options_offered: ClassVar[tuple[str, ...]] = ("pad",)
-
-    @cached_property
-    def _opening(self) -> list[int]:
-        return self.start_ids + self.encode(BEFORE_IMAGE, first=True)
 
     def _padded(self, image: Image.Image) -> Image.Image:
         side = max(image.size)
@@ -50,11 +45,19 @@ class LlavaProcessor(Processor):
         cropped = self.resized(image, (width, height)).crop((left, top, left + self.side, top + self.side))
         return np.asarray(cropped)[None]
 
-    def image_items(self, layout: tuple[int, ...], shown: int | None) -> list[int]:
-        return feature_rows(self.tokens_per_tile if shown is None else shown)
-
-    def items(self, prompt: str, layout: tuple[int, ...], shown: int | None) -> list[int]:
-        return self._opening + self.image_items(layout, shown) + self.encode(AFTER_IMAGE.format(prompt), first=False)
+    def template(self, conversation: Conversation) -> list[int]:
+        """The Vicuna conversation that LLaVA was trained on, with a newline between the parts of a message."""
+        turns = conversation if conversation[0].role == "system" else (Turn("system", (SYSTEM,)), *conversation)
+        around: dict[str, tuple[str, str | int]] = {
+            "system": ("", " "),
+            "user": ("USER: ", " "),
+            "assistant": ("ASSISTANT: ", *self._named_token("eos_token")),  # type: ignore[dict-item]
+        }
+        pieces: list[str | int] = [*self.start_ids]
+        for role, parts in turns:
+            joined = [piece for part in parts for piece in ("\n", part if isinstance(part, str) else -1 - part)][1:]
+            pieces += [around[role][0], *joined, around[role][1]]
+        return self.encode_pieces([*pieces, "ASSISTANT:"])
 
 
 @jax.jit

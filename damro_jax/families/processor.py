@@ -1,17 +1,18 @@
 """The host side of a family: from a picture and a prompt to tiles and a sequence of items.
 
-An item is a token id or, below zero, a row of the image's features: -1 is row 0, -2 is row 1.
+An item is a token id or, below zero, a row of the image's features: -1 is row 0, -2 is row 1. The rows of a
+conversation's picture n start at n * PICTURE_ROWS.
 """
 
-import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from itertools import groupby
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
+from damro_jax.inputs.messages import IMAGE_MARKER, Conversation, single_turn
 from damro_jax.inputs.settings import PictureOptions
 from damro_jax.inputs.small_files import SmallFiles
 from damro_jax.inputs.tokenizer import read_tokenizer
@@ -22,10 +23,12 @@ from damro_jax.support.files import Json
 Size = tuple[int, int]
 """Width and height."""
 
-IMAGE_MARKER = "<image>"
+Layout = tuple[int, ...]
+"""All that a sequence depends on, of a picture's size."""
+
+PICTURE_ROWS = 2**16
 # No token is longer, so a longer prompt is refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 128
-_LEADING_MARKER = re.compile(rf"\s*{IMAGE_MARKER}\s*")
 
 
 def feature_rows(count: int, first: int = 0) -> list[int]:
@@ -37,17 +40,14 @@ def cut_into_tiles(image: Image.Image, side: int) -> np.ndarray:
     return np.asarray(image).reshape(rows, side, columns, side, 3).swapaxes(1, 2).reshape(-1, side, side, 3)
 
 
-def without_marker(prompt: str) -> str:
-    if leading := _LEADING_MARKER.match(prompt):
-        return prompt[leading.end() :]
-    trimmed = prompt.rstrip()
-    return trimmed.removesuffix(IMAGE_MARKER).rstrip() if trimmed.endswith(IMAGE_MARKER) else prompt
-
-
 class Processor:
     # The fields of PictureOptions that apply to the family.
     options_offered: ClassVar[tuple[str, ...]] = ()
     tokens_are_patches: ClassVar[bool] = True
+    # Whether the image's features depend on the question; their rows then come question by question.
+    reads_prompt: ClassVar[bool] = False
+    # What separates an answer from the template, where the tokenizer does not open every text with a space.
+    before_answer: ClassVar[str] = ""
 
     def __init__(self, files: SmallFiles, vision: VisionConfig, options: PictureOptions) -> None:
         self.files, self.config, self.options = files, files.json("config.json"), options
@@ -64,6 +64,7 @@ class Processor:
             supported(f"the image processor's {step}", self.pixels.get(step, True), [True])
         self.resample = Image.Resampling(self.pixels.get("resample", Image.Resampling.BICUBIC))
         self.end_ids = self._end_ids()
+        self.picture_items = cache(lambda layout, shown: np.array(self.image_items(layout, shown), np.int32))
 
     def _named_token(self, role: str) -> list[int]:
         token = self._tokenizer_config.get(role)
@@ -94,13 +95,6 @@ class Processor:
         config, special = self.files.json("tokenizer_config.json"), self.files.json("special_tokens_map.json")
         return special | config if "added_tokens_decoder" in config else config | special
 
-    def prompt_ids(self, prompt: str, layout: tuple[int, ...]) -> list[int]:
-        """The full branch's ids, with the image token once for each run of image features, as in the prompt's text."""
-        named = (self.config.get(key) for key in ("image_token_index", "image_token_id"))
-        image_id = next(filter(None, named), self.tokenizer.token_id(IMAGE_MARKER) or -1)
-        runs = groupby(self.items(self.clean(prompt), layout, None), lambda item: 0 <= item < self.decoder.vocab_size)
-        return [each for is_text, run in runs for each in (run if is_text else [image_id])]
-
     @cached_property
     def start_ids(self) -> list[int]:
         return self._named_token("bos_token")
@@ -122,25 +116,20 @@ class Processor:
         steps = self.pixels.get("rescale_factor", 1 / 255), self.pixels["image_mean"], self.pixels["image_std"]
         return np.stack(np.broadcast_arrays(*steps, np.zeros(3))[:3]).astype(np.float32)
 
-    def clean(self, prompt: str) -> str:
-        if not isinstance(prompt, str):
-            raise DamroError(f"a prompt must be a string, not {type(prompt).__name__}")
+    def check_text(self, conversation: Conversation) -> None:
+        text = "".join(part for turn in conversation for part in turn.parts if isinstance(part, str))
         context = self.decoder.max_position_embeddings
-        if len(prompt) > MAX_CHARACTERS_PER_TOKEN * context:
-            raise DamroError(
-                f"a prompt of {len(prompt):,} characters is past the model's context of {context:,} tokens"
-            )
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * context:
+            raise DamroError(f"a prompt of {len(text):,} characters is past the model's context of {context:,} tokens")
         try:
-            prompt.encode()
+            text.encode()
         except UnicodeEncodeError:
-            raise DamroError(f"the prompt {prompt[:40]!r} is not valid Unicode") from None
-        return without_marker(prompt)
+            raise DamroError(f"the prompt {text[:40]!r} is not valid Unicode") from None
 
     def resized(self, image: Image.Image, size: Size) -> Image.Image:
         return image.resize(size, self.resample)
 
-    def layout(self, size: Size) -> tuple[int, ...]:
-        """All that the sequence depends on, of a picture's size."""
+    def layout(self, size: Size) -> Layout:
         return ()
 
     def tiles(self, image: Image.Image) -> np.ndarray:
@@ -151,6 +140,44 @@ class Processor:
         """The prompt as the connector reads it; most do not."""
         return []
 
-    def items(self, prompt: str, layout: tuple[int, ...], shown: int | None) -> Sequence[int]:
-        """The prompt with the whole image (None), with its `shown` best tokens, or with none (0)."""
+    def template(self, conversation: Conversation) -> list[int]:
+        """The conversation's ids, up to where the answer begins, with -1 - n where picture n stands."""
         raise NotImplementedError
+
+    def image_items(self, layout: Layout, shown: int | None) -> list[int]:
+        """What stands for one picture: all of it (None), its `shown` best tokens, or none (0)."""
+        return feature_rows(self.tokens_per_tile if shown is None else shown)
+
+    def encode_pieces(self, pieces: Iterable[str | int]) -> list[int]:
+        """Texts that touch are tokenised as one. Numbers stay as they are."""
+        ids: list[Any] = []
+        for is_text, group in groupby(filter(lambda piece: piece != "", pieces), lambda piece: isinstance(piece, str)):
+            run = list(group)
+            first = len(ids) <= 2 and sum(each >= 0 for each in ids) == 1  # After the start token alone.
+            ids += self.encode("".join(map(str, run)), first=first) if is_text else run
+        return ids
+
+    def with_pictures(self, template: Sequence[int], layouts: Sequence[Layout], shown: int | None) -> np.ndarray:
+        parts, done = [], 0
+        for place in (place for place, item in enumerate(template) if item < 0):
+            number = -1 - template[place]
+            items = self.picture_items(layouts[number], shown)
+            parts += [np.array(template[done:place], np.int32), items - number * PICTURE_ROWS * (items < 0)]
+            done = place + 1
+        return np.concatenate([*parts, np.array(template[done:], np.int32)], dtype=np.int32)
+
+    def items(self, prompt: str, layout: Layout, shown: int | None) -> list[int]:
+        """Of a prompt about one picture."""
+        return self.with_pictures(self.template(single_turn(prompt)), [layout], shown).tolist()
+
+    def answer_ids(self, answer: str) -> list[int]:
+        """The tokens with which the model would write this text as its answer."""
+        self.check_text(single_turn(answer))
+        return self.tokenizer.encode(self.before_answer + answer.lstrip(" ")) if answer.strip(" ") else []
+
+    def ids_of(self, items: Sequence[int] | np.ndarray) -> list[int]:
+        """With the image token once for each run of image features, as in the prompt's text."""
+        named = (self.config.get(key) for key in ("image_token_index", "image_token_id"))
+        image_id = next(filter(None, named), self.tokenizer.token_id(IMAGE_MARKER) or -1)
+        is_text = (np.asarray(items) >= 0) & (np.asarray(items) < self.decoder.vocab_size)
+        return np.where(is_text, items, image_id)[is_text | np.append(True, is_text[:-1])].tolist()

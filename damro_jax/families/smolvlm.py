@@ -1,7 +1,6 @@
 """SmolVLM and the other Idefics3 models: SigLIP, a pixel shuffle and a Llama decoder."""
 
 import math
-import re
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -9,25 +8,23 @@ from typing import ClassVar
 import jax
 import numpy as np
 from jaxtyping import Array
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from PIL import Image
 
+from damro_jax.families.chat_template import ChatTemplate
 from damro_jax.families.family import Family
 from damro_jax.families.names import Table, decoder_names, vision_names
-from damro_jax.families.processor import IMAGE_MARKER, Processor, Size, cut_into_tiles, feature_rows
+from damro_jax.families.processor import Processor, Size, cut_into_tiles, feature_rows
+from damro_jax.inputs.messages import IMAGE_MARKER, Conversation
 from damro_jax.inputs.settings import PictureOptions
 from damro_jax.inputs.small_files import SmallFiles
 from damro_jax.nn.config import VisionConfig
 from damro_jax.nn.layers import Linear
 from damro_jax.nn.sharding import constrain
 from damro_jax.nn.vision import VisionTransformer, attention_received
-from damro_jax.support.errors import DamroError
 from damro_jax.support.files import Json
 
 BORDER, WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
 MAX_EDGE = 4096
-_PROMPT_SLOT = "\0"
 
 
 @dataclass(frozen=True)
@@ -54,29 +51,13 @@ def _by_long_side(size: Size, long: int, round_up_to: int) -> Size:
 
 class SmolVlmProcessor(Processor):
     options_offered = ("tiles",)
+    before_answer = " "
 
     def __init__(self, files: SmallFiles, vision: VisionConfig, options: PictureOptions) -> None:
         super().__init__(files, vision, options)
         self.grid //= shuffle_factor(self.config)
         self.tokens_per_tile = self.grid**2
-        self._template = self._render_template()
-        self._special = re.compile("(" + "|".join(map(re.escape, {IMAGE_MARKER, *self.tokenizer.special})) + ")")
-
-    def _render_template(self) -> str:
-        source = (
-            self.files.get("chat_template.jinja", b"").decode("utf-8-sig")
-            or self.files.json("chat_template.json").get("chat_template")
-            or self.files.json("tokenizer_config.json").get("chat_template", "")
-        )
-        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _PROMPT_SLOT}]}
-        try:
-            template = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(source)
-            text = template.render(messages=[turn], add_generation_prompt=True)
-        except TemplateError as error:
-            raise DamroError(f"the chat template cannot be rendered: {error}") from None
-        if text.count(IMAGE_MARKER) != 1 or text.count(_PROMPT_SLOT) != 1:
-            raise DamroError("the chat template is missing, or has no place for one image and its prompt")
-        return text
+        self._chat = ChatTemplate(files, self.tokenizer, IMAGE_MARKER)
 
     def _sizes(self, size: Size) -> list[Size]:
         """The sizes that the picture is resampled to, in turn; the last is a whole number of tiles."""
@@ -98,7 +79,7 @@ class SmolVlmProcessor(Processor):
         whole = super().tiles(image)
         return whole if max(image.size) == self.side else np.concatenate([whole, cut_into_tiles(image, self.side)])
 
-    def items(self, prompt: str, layout: tuple[int, ...], shown: int | None) -> list[int]:
+    def image_items(self, layout: tuple[int, ...], shown: int | None) -> list[int]:
         across, down = layout if shown is None else (0, 0)
         count = self.tokens_per_tile
         lines = (
@@ -108,15 +89,13 @@ class SmolVlmProcessor(Processor):
         markup = "".join(lines) + "\n" * (down > 0) + BORDER + WHOLE_IMAGE + IMAGE_MARKER + BORDER
         tiles = [feature_rows(count, first=count * (1 + tile)) for tile in range(across * down)]
         features = iter([*tiles, feature_rows(count if shown is None else shown)])
-        items: list[int] = []
-        for piece in self._special.split(self._template.replace(IMAGE_MARKER, markup)):
-            if piece == IMAGE_MARKER:
-                items += next(features)
-            elif piece in self.tokenizer.special:
-                items.append(self.tokenizer.special[piece])
-            else:
-                items += self.tokenizer.encode(piece.replace(_PROMPT_SLOT, prompt))
-        return items
+        pieces: list[str | int] = []
+        for piece in self._chat.split(markup):
+            pieces += next(features) if piece == IMAGE_MARKER else [piece]
+        return self.encode_pieces(pieces)
+
+    def template(self, conversation: Conversation) -> list[int]:
+        return self.encode_pieces(self._chat.pieces(conversation))
 
 
 def _merge_patches(x: Array, factor: int) -> Array:

@@ -1,10 +1,12 @@
 """Reading pictures: any mode and orientation in, upright 8-bit RGB out."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from io import BytesIO
 from os import SEEK_END, PathLike
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -33,19 +35,57 @@ _JPEG_END = b"\xff\xd9"
 
 
 def picture_name(picture: Picture) -> str:
-    return (getattr(picture, "filename", "") or "the image") if isinstance(picture, Image.Image) else str(picture)
+    return (
+        os.fspath(picture) if isinstance(picture, str | PathLike) else getattr(picture, "filename", "") or "the image"
+    )
+
+
+def is_picture(value: Any) -> bool:
+    """One picture, as against a list of them."""
+    if hasattr(value, "__dlpack__"):  # An array of any library. One of paths is a list.
+        return 2 <= value.ndim <= 3 and getattr(value.dtype, "kind", "f") in "buif"
+    return isinstance(value, str | PathLike | Image.Image | bytes | bytearray) or hasattr(value, "read")
+
+
+def as_picture(picture: Any) -> Picture:
+    """In a form that can be read again and again, from any thread."""
+    if isinstance(picture, str | PathLike | Image.Image | bytes) or not is_picture(picture):
+        return picture
+    if not hasattr(picture, "read"):
+        return bytes(picture) if isinstance(picture, bytearray) else np.asarray(picture)
+    try:
+        if picture.seekable():
+            picture.seek(0)
+        return as_picture(bytearray(picture.read()))
+    except (OSError, TypeError, ValueError):
+        raise DamroError("a file object must be open for reading in binary mode") from None
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    array = array[..., 0] if array.shape[2:] == (1,) else array
+    if array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or array.dtype.kind not in "buif" or not array.size:
+        raise DamroError(f"an array of pixels must be [height, width] or [height, width, 3 or 4], not {array.shape}")
+    if array.dtype in (np.uint8, bool):
+        return Image.fromarray(array * np.uint8(255) if array.dtype == bool else array)
+    return _with_8_bits(array, array.dtype.kind == "f", array.dtype == np.uint16, "the array")
 
 
 @contextmanager
 def _opened(picture: Picture) -> Iterator[Image.Image]:
-    if not isinstance(picture, str | PathLike | Image.Image):
-        raise DamroError(f"an image must be a path or a PIL image, not {type(picture).__name__}")
+    if not is_picture(picture):
+        raise DamroError(
+            f"an image must be a path or a PIL image, an array, bytes or a file, not {type(picture).__name__}"
+        )
+    picture = as_picture(picture)
     name = picture_name(picture)
     try:
         with ExitStack() as stack:
-            if not isinstance(picture, Image.Image):
+            if isinstance(picture, np.ndarray):
+                picture = _from_array(picture)
+            elif not isinstance(picture, Image.Image):
+                source = BytesIO(picture) if isinstance(picture, bytes) else as_path(cast(str, picture))
                 with warnings.catch_warnings(action="ignore"):
-                    picture = stack.enter_context(Image.open(as_path(picture)))
+                    picture = stack.enter_context(Image.open(source))
             width, height = picture.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -63,7 +103,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 
 
 def _is_whole_jpeg(picture: Picture, image: Image.Image) -> bool:
-    if isinstance(picture, Image.Image) or image.format != "JPEG":
+    if not isinstance(picture, str | PathLike) or image.format != "JPEG":
         return False
     with as_path(picture).open("rb") as file:
         file.seek(-len(_JPEG_END), SEEK_END)
@@ -91,18 +131,26 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in _TURNS else 1
 
 
-def _white_level(image: Image.Image, levels: np.ndarray, name: str) -> int:
-    """The lowest usual white that the picture keeps to. Its mode says little: `convert("I")` keeps 0 to 255."""
+def _with_8_bits(levels: np.ndarray, floats: bool, is_16_bit: bool, name: str) -> Image.Image:
+    """White is the lowest usual one that the levels keep to. Their type says little: `convert("I")` keeps 0 to 255."""
     if not np.isfinite(levels).all():
         raise DamroError(f"{name}: holds levels that are not numbers")
-    low, high = levels.min(), levels.max()
-    whites = _WHITES if image.mode == "F" else _WHITES[1:]
+    low, high = float(levels.min()), float(levels.max())
+    whites = _WHITES if floats else _WHITES[1:]
     white = next((each for each in whites if high <= each * OVERSHOOT), whites[-1])
-    is_16_bit = image.mode.startswith("I;16") or image.format == "PPM"
     nearly_black = white != whites[0] and high < white / 16 and not is_16_bit
     if nearly_black or high > white * OVERSHOOT or low < white * (1 - OVERSHOOT):
         raise DamroError(f"{name}: its levels run from {low:g} to {high:g}, so white is unknown; save it with 8 bits")
-    return white
+    return Image.fromarray(np.clip(np.rint(levels.astype(np.float32) * (255 / white)), 0, 255).astype(np.uint8))
+
+
+def _narrowed(image: Image.Image, name: str) -> Image.Image:
+    """Pillow's own conversion clips at 255, which would turn a 16-bit picture white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    return _with_8_bits(
+        np.asarray(image), image.mode == "F", image.mode.startswith("I;16") or image.format == "PPM", name
+    )
 
 
 def image_size(picture: Picture) -> tuple[int, int]:
@@ -110,8 +158,7 @@ def image_size(picture: Picture) -> tuple[int, int]:
     with _opened(picture) as image:
         if not _is_whole_jpeg(picture, image):
             _load(image)
-        if image.mode.startswith(("I", "F")):
-            _white_level(image, np.asarray(image), picture_name(picture))
+        _narrowed(image, picture_name(picture))
         return (image.height, image.width) if _orientation(image) in _QUARTER_TURNS else image.size
 
 
@@ -119,11 +166,7 @@ def read_image(picture: Picture) -> Image.Image:
     with _opened(picture) as image:
         _load(image)
         turn = _TURNS.get(_orientation(image))
-        if image.mode.startswith(("I", "F")):
-            # Pillow's own conversion clips at 255, which would turn a 16-bit picture white.
-            levels = np.asarray(image, np.float32)
-            levels = levels * (255 / _white_level(image, levels, picture_name(picture)))
-            image = Image.fromarray(np.clip(np.rint(levels), 0, 255).astype(np.uint8))
+        image = _narrowed(image, picture_name(picture))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         upright = image.convert("RGB") if turn is None else image.convert("RGB").transpose(turn)

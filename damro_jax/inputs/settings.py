@@ -1,6 +1,7 @@
 """Every setting, declared once. The commands' options are made from these dataclasses, so nothing here imports JAX."""
 
 import math
+import re
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from damro_jax.support.errors import DamroError
 
 DTYPES = ("float32", "bfloat16", "float16")
+MAX_BEAMS = 32
+MAX_STOP_BYTES = 512
 
 
 def setting(default: Any, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -38,7 +41,9 @@ class DeviceOptions:
 class MethodOptions:
     """The methods' fields that have options of their own. Each sets that field in every method that has it."""
 
-    alpha: float | None = setting(None, "strength of the contrast (default: by family and task)", "A", sweeps=True)
+    alpha: float | None = setting(
+        None, "strength of the contrast (default: by method, family and task)", "A", sweeps=True
+    )
     beta: float | None = setting(None, "cutoff, as a share of the top probability (default: 0.1)", "B", sweeps=True)
     outliers: int | None = setting(None, "tokens that the negative branch sees (default: by family)", "K", sweeps=True)
     noise_step: int | None = setting(None, "VCD: diffusion step, 0 to 999 (default: 999)", "T")
@@ -56,6 +61,12 @@ class Sampling:
     top_p: float = setting(1.0, "sample among the likeliest tokens that hold P", "P")
     seed: int = setting(42, "of the random draws", "S", sweeps=True)
     max_new_tokens: int = setting(1024, "the most tokens in an answer", "N")
+    repetition_penalty: float = setting(
+        1.0, "weaken tokens that the prompt or the answer has already, as in transformers", "R"
+    )
+    beams: int = setting(1, "search with N beams instead of sampling", "N")
+    length_penalty: float = setting(1.0, "with --beams: divide a beam's score by its length to this power", "L")
+    stop: tuple[str, ...] = setting((), "end the answer before this text; may be given several times", "TEXT")
 
     def __post_init__(self) -> None:
         if self.temperature == 0:
@@ -65,6 +76,22 @@ class Sampling:
         require("top_p", self.top_p, 1e-6, 1)
         require("seed", self.seed, 0, 2**63 - 1, whole=True)
         require("max_new_tokens", self.max_new_tokens, 1, whole=True)
+        require("repetition_penalty", self.repetition_penalty, 1e-3, 1e3)
+        require("beams", self.beams, 1, MAX_BEAMS, whole=True)
+        require("length_penalty", self.length_penalty, -10, 10)
+        if self.beams > 1 and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
+            raise DamroError("--beams searches and draws nothing, so it takes no --temperature, --top-k or --top-p")
+        stop = tuple(self.stop) if isinstance(self.stop, list | tuple) else (self.stop,)
+        if not all(isinstance(text, str) and text and not re.search("[\ud800-\udfff]", text) for text in stop):
+            raise DamroError(f"--stop must be text that is not empty, not {self.stop!r}")
+        if len("".join(stop).encode()) > MAX_STOP_BYTES:
+            raise DamroError(f"--stop: the texts together are past the limit of {MAX_STOP_BYTES} bytes")
+        object.__setattr__(self, "stop", stop)
+
+    @property
+    def draws(self) -> bool:
+        """Whether the seed decides a token."""
+        return not self.greedy and self.beams == 1
 
 
 def names_of(*kinds: Any) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Tokenizers. `encode` treats everything as text; special tokens enter a prompt only by id."""
 
+import re
 from collections.abc import Sequence
 
 import tokenizers
@@ -19,6 +20,11 @@ def _parse(files: SmallFiles, name: str) -> tokenizers.Tokenizer:
     return parsed
 
 
+def _piece_bytes(piece: str) -> bytes:
+    """Of a SentencePiece token."""
+    return bytes.fromhex(piece[3:5]) if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) else piece.replace("▁", " ").encode()
+
+
 class Tokenizer:
     """Runs `tokenizer.json` as it stands, which gives the ids that the models were trained on."""
 
@@ -36,6 +42,17 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+    def spellings(self, vocabulary: int) -> list[bytes]:
+        """The bytes that each token adds to a text. A special token adds none."""
+        special = set(self.special.values())
+        pieces = ("" if id_ in special else self._backend.id_to_token(id_) or "" for id_ in range(vocabulary))
+        if not isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
+            return list(map(_piece_bytes, pieces))
+        # GPT-2's alphabet keeps the printable bytes, and numbers the rest from 256 on.
+        kept = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+        moved = {256 + number: byte for number, byte in enumerate(sorted(set(range(256)) - set(kept)))}
+        return [piece.translate(moved).encode("latin-1", "replace") for piece in pieces]
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -59,6 +76,13 @@ class SentencePieceTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         id_ = self._pieces.piece_to_id(token)
         return id_ if self._pieces.id_to_piece(id_) == token else None
+
+    def spellings(self, vocabulary: int) -> list[bytes]:
+        pieces = self._pieces
+        spelled = (
+            id_ < len(pieces) and not (pieces.is_control(id_) or pieces.is_unknown(id_)) for id_ in range(vocabulary)
+        )
+        return [_piece_bytes(pieces.id_to_piece(id_)) if is_text else b"" for id_, is_text in enumerate(spelled)]
 
 
 def read_tokenizer(files: SmallFiles) -> Tokenizer:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from damro_jax.nn import matmul
+from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.matmul import dot, dot_streaming
 from damro_jax.nn.sharding import mesh_in_force, partition
 from damro_jax.support.progress import remark
@@ -25,15 +26,10 @@ CUDNN_ROUNDINGS = 4
 
 
 def softmax_scores(
-    query: Float[Array, "*H G K"], keys: Float[Array, "*H N K"], visible: Array | None = None, product: Any = dot
+    query: Float[Array, "*H G K"], keys: Float[Array, "*H N K"], visible: Array | None = None
 ) -> Float[Array, "*H G N"]:
-    scores = product(query.astype(keys.dtype), keys, batch=keys.ndim - 2) * query.shape[-1] ** -0.5
+    scores = dot(query.astype(keys.dtype), keys, batch=keys.ndim - 2) * query.shape[-1] ** -0.5
     return jax.nn.softmax(scores if visible is None else jnp.where(visible, scores, HIDDEN))
-
-
-def _attend(query: Array, keys: Array, values: Array, visible: Array | None, product: Any = dot) -> tuple[Array, Array]:
-    weights = softmax_scores(query, keys, visible, product)
-    return dot(weights.astype(values.dtype), values, (-1, -2), batch=values.ndim - 2), weights
 
 
 def attend_shared(
@@ -41,26 +37,32 @@ def attend_shared(
     keys: Float[Array, "B H N K"],
     values: Float[Array, "B H N K"],
     visible: Bool[Array, "B S N"] | None,
+    hooks: Hooks | None = None,
 ) -> tuple[Float[Array, "B S H G K"], Float[Array, "B S H G N"]]:
-    """A branch is a query and a mask. The cache is left unmapped, so all of an image's branches read it once."""
+    """Each query has its own mask over one cache, so all of an image's branches read that cache once."""
     images, branches, heads, group, width = queries.shape
     on_cpu = matmul.platform() == "cpu"
+    copies = 1
     if on_cpu and branches * group == 1:
         # With a single query XLA would widen the whole cache, or copy it to repeat the write that came before.
-        keys, values = lax.optimization_barrier((keys, values))
-        attended, weights = attend_shared(jnp.repeat(queries, 2, axis=3), keys, values, visible)
-        return attended[:, :, :, :1], weights[:, :, :, :1]
-    one_head = partial(_attend, product=dot_streaming if on_cpu and keys.dtype == jnp.float32 else dot)
-    over_branches = jax.vmap(one_head, in_axes=(0, None, None, 0))
-    over_heads = jax.vmap(over_branches, in_axes=(0, 0, 0, None))
+        (keys, values), copies = lax.optimization_barrier((keys, values)), 2
+
     # A head's queries form one axis; with two, XLA transposes the cache to suit them.
-    flat = queries.swapaxes(1, 2).reshape(images, heads, branches * group, width)
-    masks = None if visible is None else jnp.repeat(visible, group, axis=1)
-    attended, weights = (
-        x.reshape(images, heads, branches, group, -1).swapaxes(1, 2)
-        for x in jax.vmap(over_heads)(flat, keys, values, masks)
-    )
-    return attended, weights
+    def by_head(x: Array) -> Array:
+        return jnp.repeat(x, copies, axis=3).swapaxes(1, 2).reshape(images, heads, branches * group * copies, -1)
+
+    def by_query(x: Array) -> Array:
+        return x.reshape(images, heads, branches, group * copies, -1).swapaxes(1, 2)[:, :, :, :group]
+
+    product = dot_streaming if on_cpu and keys.dtype == jnp.float32 else dot
+    scores = product(by_head(queries).astype(keys.dtype), keys, batch=2) * width**-0.5
+    if hooks and visible is not None and hooks.has("attention_scores"):
+        shown = jnp.where(visible[:, :, None], by_query(scores).reshape(images, branches, heads * group, -1), HIDDEN)
+        scores = by_head(hooks.edit("attention_scores", shown, visible).reshape(images, branches, heads, group, -1))
+    if visible is not None:
+        scores = jnp.where(jnp.repeat(visible, group * copies, axis=1)[:, None], scores, HIDDEN)
+    weights = jax.nn.softmax(scores)
+    return by_query(dot(weights.astype(values.dtype), values, (-1, -2), batch=2)), by_query(weights)
 
 
 def _has_cudnn() -> bool:
@@ -116,14 +118,15 @@ def _head_by_head(queries: Array, keys: Array, values: Array, visible: Array | N
 
     def one_head(index: Array) -> Array:
         mask = None if visible is None else visible[index // (heads * group)]
-        return _attend(queries[index], keys[index // group], values[index // group], mask)[0]
+        weights = softmax_scores(queries[index], keys[index // group], mask)
+        return dot(weights.astype(values.dtype), values[index // group], (-1, -2))
 
     attended = lax.map(one_head, jnp.arange(len(queries), dtype=jnp.uint32))
     return attended.reshape(images, heads, group, tokens, width).transpose(0, 3, 1, 2, 4)
 
 
-def _all_heads(queries: Array, keys: Array, values: Array, visible: Array | None) -> Array:
-    return attend_shared(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), visible)[0]
+def _all_heads(queries: Array, keys: Array, values: Array, visible: Array | None, hooks: Hooks | None = None) -> Array:
+    return attend_shared(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), visible, hooks)[0]
 
 
 def attend(
@@ -180,10 +183,15 @@ def take_tokens(x: Array, index: Int[Array, "B S"]) -> Array:
     return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(x, index)
 
 
-def attend_tree(queries: Array, keys: Array, values: Array, blocks: list[Block]) -> Array:
-    attended = []
+def attend_tree(queries: Array, keys: Array, values: Array, blocks: list[Block], hooks: Hooks | None = None) -> Array:
+    tokens, attended = jnp.broadcast_to(jnp.arange(keys.shape[1]), keys.shape[:2]), []
     for number, (index, visible) in enumerate(blocks):
-        seen = (x[:, : visible.shape[2]] if index is None else take_tokens(x, index) for x in (keys, values))
-        start = number * QUERY_BLOCK
-        attended.append(attend(queries[:, start : start + QUERY_BLOCK], next(seen), next(seen), visible))
+        block = slice(number * QUERY_BLOCK, (number + 1) * QUERY_BLOCK)
+        seen = [x[:, : visible.shape[2]] if index is None else take_tokens(x, index) for x in (keys, values, tokens)]
+        if hooks and hooks.has("attention_scores"):
+            # Fused kernels never hold the scores.
+            own = hooks.restricted(tokens[:, block], seen[2])
+            attended.append(_all_heads(queries[:, block], seen[0], seen[1], visible, own))
+        else:
+            attended.append(attend(queries[:, block], seen[0], seen[1], visible))
     return jnp.concatenate(attended, axis=1)

@@ -1,6 +1,7 @@
 """The Llama decoder. It takes embeddings, positions and masks, never pixels. Axis letters are in `layers.py`."""
 
 import math
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from damro_jax.nn.attention import Block, attend_shared, attend_tree, take_tokens
+from damro_jax.nn.attention import Block, attend_shared, attend_tree, take_tokens, tree_blocks
 from damro_jax.nn.config import DecoderConfig
+from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
 from damro_jax.nn.sharding import constrain, mesh_in_force, partition
 
@@ -28,10 +30,11 @@ class KeyValues(NamedTuple):
 
 
 class Output(NamedTuple):
-    states: Float[Array, "B S D"]
+    states: dict[int, Float[Array, "B S D"]]
+    """The input of each block that was asked for, and under the number of blocks, the last one's output."""
     cache: list[KeyValues]
-    attention: Float[Array, "B S N"] | None
-    """Of the watched layer, averaged over heads."""
+    attention: dict[int, Float[Array, "B S N"]]
+    """Of each watched layer, averaged over heads."""
 
 
 class Rotation(NamedTuple):
@@ -69,23 +72,31 @@ class DecoderLayer(nnx.Module):
         rotated = rotate(heads[..., :-1, :])
         return rotated[..., :-1, :], rotated[..., -1, :].astype(qkv.dtype), heads[..., -1, :].astype(qkv.dtype)
 
-    def _finish(self, x: Array, attended: Array) -> Array:
-        x += self.out(attended.reshape(*x.shape[:2], -1))
+    def _finish(self, x: Array, attended: Array, hooks: Hooks | None) -> Array:
+        edit = hooks.edit if hooks else lambda _, values: values
+        x += edit("attention_output", self.out(attended.reshape(*x.shape[:2], -1)))
         gate, up = jnp.unstack(self.gate_up(self.mlp_norm(x)).reshape(*x.shape[:2], self.mlp_units, 2, -1), axis=3)
-        x += self.down((ACTIVATIONS[self.config.hidden_act](gate) * up).reshape(*x.shape[:2], -1))
-        return constrain(x, "images")
+        x += edit("mlp_output", self.down((ACTIVATIONS[self.config.hidden_act](gate) * up).reshape(*x.shape[:2], -1)))
+        return constrain(edit("block_output", x), "images")
 
     @jax.jit
     @jax.named_scope("prefill_layer")
-    def prefill(self, x: Float[Array, "B T D"], rotate: Rotation, blocks: list[Block]) -> tuple[Array, KeyValues]:
+    def prefill(
+        self, x: Float[Array, "B T D"], rotate: Rotation, blocks: list[Block], hooks: Hooks | None = None
+    ) -> tuple[Array, KeyValues]:
         queries, keys, values = self._project(self.qkv, x, rotate)
-        x = self._finish(x, attend_tree(queries, keys, values, blocks))
+        x = self._finish(x, attend_tree(queries, keys, values, blocks, hooks), hooks)
         return x, KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
 
     @jax.jit
     @jax.named_scope("last_layer")
     def prefill_leaves(
-        self, x: Float[Array, "B T D"], rotate: Rotation, leaves: Int[Array, "B S"], visible: Bool[Array, "B S T"]
+        self,
+        x: Float[Array, "B T D"],
+        rotate: Rotation,
+        leaves: Int[Array, "B S"],
+        visible: Bool[Array, "B S T"],
+        hooks: Hooks | None,
     ) -> tuple[Array, KeyValues, Array]:
         """Keys and values for every token; queries, attention and the MLP for the leaves alone."""
 
@@ -96,13 +107,20 @@ class DecoderLayer(nnx.Module):
         _, keys, values = self._project(jax.tree.map(without_queries, self.qkv), x, rotate)
         cache = KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
         x, rotate = jax.tree.map(lambda tokens: take_tokens(tokens, leaves), (x, rotate))
-        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], cache.keys, cache.values, visible)
-        return self._finish(x, attended), cache, weights.mean(axis=(2, 3))
+        hooks = hooks and hooks.restricted(leaves)
+        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], *cache, visible, hooks)
+        return self._finish(x, attended, hooks), cache, weights.mean(axis=(2, 3))
 
     @jax.jit
     @jax.named_scope("step_layer")
     def step(
-        self, x: Float[Array, "B S D"], rotate: Rotation, cache: KeyValues, cursor: Array, visible: Bool[Array, "B S N"]
+        self,
+        x: Float[Array, "B S D"],
+        rotate: Rotation,
+        cache: KeyValues,
+        cursor: Array,
+        visible: Bool[Array, "B S N"],
+        hooks: Hooks | None,
     ) -> tuple[Array, KeyValues, Array]:
         queries, *entries = self._project(self.qkv, x, rotate)
         # One write index for all images keeps this an update in place; a mapped one would be a scatter.
@@ -110,8 +128,8 @@ class DecoderLayer(nnx.Module):
         cache = jax.tree.map(
             lambda old, new: write(old, new.swapaxes(1, 2).astype(old.dtype)), cache, KeyValues(*entries)
         )
-        attended, weights = attend_shared(queries, cache.keys, cache.values, visible)
-        return self._finish(x, attended), cache.constrained(), weights.mean(axis=(2, 3))
+        attended, weights = attend_shared(queries, cache.keys, cache.values, visible, hooks)
+        return self._finish(x, attended, hooks), cache.constrained(), weights.mean(axis=(2, 3))
 
 
 class Head(nnx.Module):
@@ -121,14 +139,21 @@ class Head(nnx.Module):
             config.hidden_size, config.vocab_size, bias=False, axes=("vocabulary", None), units=config.vocab_size
         )
 
-    @jax.named_scope("logits")
     def __call__(self, states: Float[Array, "B S D"]) -> Float[Array, "B S V"]:
-        logits = self.unembedding(self.norm(states), rounded=False)
+        return self.logits(self.norm(states))
+
+    @jax.named_scope("logits")
+    def logits(self, states: Float[Array, "B S D"]) -> Float[Array, "B S V"]:
+        """Without the final norm."""
+        logits = self.unembedding(states, rounded=False)
         if mesh_in_force():
             # Or a split model would gather the whole matrix at every step, where gathering the logits is enough.
             split = partition(("images", *[None] * (logits.ndim - 2), "vocabulary"), logits.shape[-1])
             logits = jax.lax.with_sharding_constraint(logits, split)
         return constrain(logits, "images")
+
+
+_take = jax.jit(take_tokens)
 
 
 class Decoder(nnx.Module):
@@ -141,6 +166,13 @@ class Decoder(nnx.Module):
     def _rotation(self, positions: Array) -> Rotation:
         return rotation_at(positions, self.config.head_width, self.config.rope_theta)
 
+    def __call__(self, x: Float[Array, "B T D"], positions: Int[Array, "B T"]) -> Float[Array, "B T V"]:
+        """The logits at every position of plain causal sequences, with no cache."""
+        rotate, blocks = self._rotation(positions), tree_blocks(jnp.full(x.shape[:2], x.shape[1]), x.shape[1])
+        for layer in self.layers:
+            x, _ = layer.prefill(x, rotate, blocks)
+        return self.head(x)
+
     def prefill(
         self,
         x: Float[Array, "B T D"],
@@ -148,17 +180,24 @@ class Decoder(nnx.Module):
         blocks: list[Block],
         leaves: Int[Array, "B S"],
         visible: Bool[Array, "B S T"],
-        watch: int | None = None,
+        *,
+        hooks: Hooks | None = None,
+        depths: Collection[int] = (),
+        watched: Collection[int] = (),
     ) -> Output:
         """Read a tree of prompts, and return the states at its leaves. Each layer is a call of one compiled program."""
-        rotate, cache, attention = self._rotation(positions), [], None
-        for index, layer in enumerate(self.layers[:-1]):
-            if index == watch:
-                attention = layer.prefill_leaves(x, rotate, leaves, visible)[2]
-            x, entries = layer.prefill(x, rotate, blocks)
-            cache.append(entries)
-        x, entries, last_attention = self.layers[-1].prefill_leaves(x, rotate, leaves, visible)
-        return Output(x, [*cache, entries], last_attention if watch == len(cache) else attention)
+        rotate, output, last = self._rotation(positions), Output({}, [], {}), len(self.layers) - 1
+        for index, layer in enumerate(self.layers):
+            own_hooks = hooks and hooks.at_layer(index)
+            if index in depths:
+                output.states[index] = _take(x, leaves)
+            if index == last or index in watched:
+                at_leaves, entries, weights = layer.prefill_leaves(x, rotate, leaves, visible, own_hooks)
+                output.attention.update({index: weights} if index in watched else {})
+            x, entries = (at_leaves, entries) if index == last else layer.prefill(x, rotate, blocks, own_hooks)
+            output.cache.append(entries)
+        output.states[last + 1] = x
+        return output
 
     def step(
         self,
@@ -167,12 +206,19 @@ class Decoder(nnx.Module):
         cache: list[KeyValues],
         cursor: Array,
         visible: Bool[Array, "B S N"],
-        watch: int | None = None,
+        *,
+        hooks: Hooks | None = None,
+        depths: Collection[int] = (),
+        watched: Collection[int] = (),
     ) -> Output:
         """Read one more token on each branch, writing their keys and values side by side from `cursor` on."""
-        x, rotate, updated, attention = self.embedding(tokens), self._rotation(positions), [], None
+        x, rotate, output = self.embedding(tokens), self._rotation(positions), Output({}, [], {})
         for index, (layer, entries) in enumerate(zip(self.layers, cache, strict=True)):
-            x, entries, weights = layer.step(x, rotate, entries, cursor, visible)
-            updated.append(entries)
-            attention = weights if index == watch else attention
-        return Output(x, updated, attention)
+            if index in depths:
+                output.states[index] = x
+            x, entries, weights = layer.step(x, rotate, entries, cursor, visible, hooks and hooks.at_layer(index))
+            output.cache.append(entries)
+            if index in watched:
+                output.attention[index] = weights
+        output.states[len(self.layers)] = x
+        return output

@@ -5,26 +5,50 @@ from typing import Any
 
 import jax
 
-from damro_jax.engine.host.checks import tokens_shown, views_of
-from damro_jax.methods import Decoding
-from damro_jax.methods.identity import Shapes, is_built_in, rule_key, source_text, view_key
+from damro_jax.engine.host.checks import CheckedRequests
+from damro_jax.methods import View
+from damro_jax.methods.api.views import hooks_of
+from damro_jax.methods.branches import tokens_shown, views_in
+from damro_jax.methods.identity import Shapes, features_key, hooks_key, is_built_in, leaves_digest, source_text
 from damro_jax.support.files import digest
 
 Fingerprints = dict[str, Any]
 """`weights`, unless they are not downloaded yet, and `methods` by name."""
 
 
-def method_fingerprint(decoding: Decoding, shapes: Shapes) -> dict[str, Any]:
-    method, views = decoding.method, views_of(decoding)
+def method_fingerprint(checked: CheckedRequests, number: int) -> dict[str, Any]:
+    """Of the method in the decoding of that number."""
+    recipes, method = checked.recipes, checked.decodings[number].method
     if is_built_in(method):
         return {"traced": None}
-    seen = [[view_key(view, shapes), tokens_shown(view), view.seeded] for view in views]
+    recipe, views = recipes[number], list(views_in(method))
+    rule = recipes.rules[recipe.rule]
+    programs = [_traced(method, rule.method.key), *(_view_digest(view, recipes.shapes) for view in views)]
+    wordings = [branch.wording for branch in recipes.passes(recipe) if branch.wording]
+    prompts = sorted(
+        {repr(checked.worded(p, each)) for each in wordings for group in checked.groups for p in group.prompts}
+    )
+    # What can be told without JAX counts under every version of it.
+    facts = [
+        rule.readouts,
+        prompts,
+        [[tokens_shown(each), each.seeded, each.edits, leaves_digest(each)] for each in views],
+    ]
     sources = [source_text(each) for each in (method, *views)]
     return {
-        "traced": digest([rule_key(method, shapes), seen]),
+        "traced": digest([programs, facts]),
         "jax": jax.__version__,
-        "source": None if None in sources else digest(sources),
+        "source": None if None in sources else digest([sources, facts]),
     }
+
+
+def _traced(thing: Any, key: Any) -> Any:
+    """Our own code goes by its name, which stays the same from one release to the next."""
+    return repr(thing) if is_built_in(thing) else key
+
+
+def _view_digest(view: View, shapes: Shapes) -> list[Any]:
+    return [features_key(view, shapes), _traced(view, hooks_key(view, shapes)) if hooks_of(view) else None]
 
 
 def _same_code(old: dict[str, Any], new: dict[str, Any]) -> bool:

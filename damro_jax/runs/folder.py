@@ -21,6 +21,8 @@ FORMAT = 1
 RECORD = "run.json"
 JOURNAL = "journal.jsonl"
 IMAGES = "images.json"
+# What version 0.1.0 had no setting for, and so did not record.
+LATER_SETTINGS = {"repetition_penalty": 1.0, "beams": 1, "length_penalty": 1.0, "stop": []}
 OUTPUTS = ("answers", "scores.json", "expected.json", "statistics.json", "sweep.png")
 
 
@@ -32,6 +34,9 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise DamroError(f"{folder / RECORD}: has format {quoted(record.get('format'))}; this version reads {FORMAT}")
     if isinstance(model := record["settings"].get("model"), dict) and "as_released" not in model:
         model["as_released"], record["first_release"] = False, True  # Version 0.1.0 did not record it.
+    for method in record["settings"].get("methods", {}).values() if record.get("first_release") else ():
+        for name, default in LATER_SETTINGS.items():
+            method.setdefault(name, default)
     return record
 
 

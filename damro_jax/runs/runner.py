@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from damro_jax.engine.host.checks import CheckedRequests, shapes_of
+from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.inputs.pictures import image_size
 from damro_jax.inputs.settings import require
 from damro_jax.runs.fingerprints import Fingerprints, differences, method_fingerprint
@@ -65,8 +65,8 @@ class Run:
         }
 
     def fingerprints(self) -> Fingerprints:
-        shapes, weights = shapes_of(self.checked.processor), self.model.weights_digest()
-        methods = {variant.name: method_fingerprint(variant.decoding, shapes) for variant in self.variants}
+        weights = self.model.weights_digest()
+        methods = {variant.name: method_fingerprint(self.checked, n) for n, variant in enumerate(self.variants)}
         return {"methods": methods} | ({"weights": weights} if weights else {})
 
     def _check(self) -> CheckedRequests:
@@ -75,7 +75,9 @@ class Run:
         except DamroError:
             # That check stops at the first broken image, and the user needs all of them.
             problems = Problems()
-            problems.each(image_size, dict.fromkeys(request.image for request in self.work.requests))
+            problems.each(
+                image_size, dict.fromkeys(each for request in self.work.requests for each in request.pictures)
+            )
             problems.check()
             raise
 

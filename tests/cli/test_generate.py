@@ -7,7 +7,6 @@ import pytest
 
 from damro_jax import cli
 from damro_jax.cli import convert, generate
-from damro_jax.support.paths import EXAMPLE
 
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({!r})); from damro_jax.cli import main; main()"
 
@@ -62,7 +61,6 @@ def test_help_needs_no_jax(command):
         (["--model", "./absent"], "./absent is neither a checkpoint folder nor a hub id"),
         (["--outliers", "999"], "--outliers must be"),
         (["--prompt", "dog " * 9000], "past the model's context"),
-        (["--image", str(EXAMPLE)], "--image is given 2 times"),
         (["--prompt", "Hello"], "--prompt is given 2 times"),
         (
             ["--method", "m3id", "--alpha", "5"],

@@ -1,28 +1,43 @@
 """A plan holds its jobs, and always leaves a way forward.
 
-That its bytes are enough is for a compiler to say: tests/h100/test_programs.py and tests/test_full_size.py ask them.
+That its bytes are enough is for a compiler to say: tests/benchmarks/h100 and test_full_size.py ask them.
 """
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from damro_jax.engine.host.plan import Hardware, group_by_shape, make_plan
+from damro_jax.engine.device.rules import Rule
+from damro_jax.engine.host.plan import Footprint, Hardware, make_plan
+from damro_jax.engine.host.shapes import group_by_shape, shape_of
+from damro_jax.methods.branches import Readout
 from damro_jax.nn.config import DecoderConfig, VisionConfig
 from damro_jax.support.errors import DamroError
 
 VICUNA_7B = DecoderConfig()
 CLIP = VisionConfig(1024, 4096, 24, 16, 336, 14)
+TWO_BRANCHES = Rule(None, (Readout(0, (), True), Readout(1, (), True)), False, 1, False, False, 0, ())
 
 
 def job(tokens, questions, limit=1024):
-    rows = [SimpleNamespace(limit=limit, tokens=[])] * questions
-    branches = 2 * questions
+    generations = [SimpleNamespace(limit=limit, length=0)] * questions
     return SimpleNamespace(
-        tree=SimpleNamespace(items=range(tokens)), rows=rows, leaves=range(branches), branch_count=branches
+        group=SimpleNamespace(pictures=[None]),
+        readers={},
+        prompts=SimpleNamespace(size=tokens, leaves=range(2 * questions)),
+        generations={0: generations},
+        everyone=generations,
+        branches={0: np.zeros((questions, 1, 2, 3))},
+        branch_count=2 * questions,
     )
+
+
+def plan_for(jobs, hardware, short, batch_size=None):
+    footprint = Footprint(VICUNA_7B, CLIP, hardware, shape_of(jobs, [TWO_BRANCHES], short))
+    return make_plan(jobs, footprint, short=short, batch_size=batch_size)
 
 
 jobs = st.lists(
@@ -47,29 +62,23 @@ def test_a_plan_holds_its_jobs_within_the_memory(jobs, hardware, short, batch_si
     assert sorted(id(each) for run in runs for each in run) == sorted(map(id, jobs))
     for run in runs:
         try:
-            plan = make_plan(run, VICUNA_7B, CLIP, hardware, short=short, batch_size=batch_size)
+            plan = plan_for(run, hardware, short, batch_size)
         except DamroError:
             assert batch_size or hardware.free_bytes < 10 * 10**9
             continue
+        shape = plan.shape
         assert 1 <= plan.batch <= plan.slots
-        assert all(len(each.tree.items) <= plan.tokens and len(each.rows) <= plan.rows for each in run)
-        assert bool(plan.cache_sizes) == any(each.rows[0].limit > 1 for each in run)
+        assert all(each.prompts.size <= shape.tokens and len(each.everyone) <= shape.answers[0] for each in run)
+        assert bool(plan.cache_sizes) == any(each.everyone[0].limit > 1 for each in run)
         token_bytes = 32 * 2 * 4096 * 2 // hardware.model_shards
-        longest = plan.tokens + plan.lanes * max(plan.cache_sizes, default=0)
-        caches = (plan.slots * longest * (1 + plan.wide_cache) + plan.batch * plan.tokens) * token_bytes
+        longest = shape.tokens + shape.lanes * max(plan.cache_sizes, default=0)
+        caches = (plan.slots * longest * (1 + plan.wide_cache) + plan.batch * shape.tokens) * token_bytes
         assert max(caches, plan.device_bytes) <= hardware.free_bytes
 
 
 def test_a_cpu_widens_its_cache_only_where_memory_allows():
     def plan(gigabytes):
-        return make_plan(
-            [job(3400, 10)] * 50,
-            VICUNA_7B,
-            CLIP,
-            Hardware("cpu", 1, 1, gigabytes * 10**9, "bfloat16"),
-            short=True,
-            batch_size=None,
-        )
+        return plan_for([job(3400, 10)] * 50, Hardware("cpu", 1, 1, gigabytes * 10**9, "bfloat16"), short=True)
 
     assert plan(30).wide_cache
     assert not plan(9).wide_cache

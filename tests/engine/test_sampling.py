@@ -1,4 +1,5 @@
 from itertools import pairwise
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,26 +9,31 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from damro_jax.engine.device.sampling import Sampler, SamplingParams, Status, draw, settings_table
+from damro_jax.engine.device.choosing import choose
+from damro_jax.engine.device.rules import Sampler, Tables
+from damro_jax.engine.device.state import Answers, Progress, SamplingParams, Status
+from damro_jax.engine.host.recipes import Recipes
 from damro_jax.methods import M3id, Noised, make_decoding
-from damro_jax.methods.identity import Shapes
+from damro_jax.nn.config import DecoderConfig
 from damro_jax.support.errors import DamroError
 
 VOCABULARY = 700
 FULL, NEGATIVE = np.random.default_rng(0).normal(0, 1.5, (2, VOCABULARY)).astype(np.float32)
 
 
+PROCESSOR = SimpleNamespace(decoder=DecoderConfig(VOCABULARY), side=0, grid=8, tokens_per_tile=0, reads_prompt=False)
+
+
 def draw_many(decoding, rows, count=0, logits=(FULL, NEGATIVE)):
-    rules, table = settings_table([decoding], Shapes(VOCABULARY, 0, 0))
-    sampler = Sampler(rules, bool(decoding.top_k or decoding.top_p < 1), (VOCABULARY,), None, 0)
+    recipes = Recipes(PROCESSOR, [decoding])
+    (rule,), zeros = recipes.rules, np.zeros((1, rows), np.int32)
+    sampler, tables = Sampler((rule,), (), (VOCABULARY,), None, 0), Tables((recipes.settings(0),), (None,), ())
     keys = np.random.default_rng(1).integers(0, 2**32, (1, rows, 2), np.uint32)
-    zeros = np.zeros((1, rows), np.int32)
-    params = SamplingParams(jax.tree.map(lambda column: column[zeros], table), keys, zeros + 9999, zeros > 0, zeros)
-    lanes = np.broadcast_to([0, 1], (1, rows, 2))
-    drawn, logprobs = jax.jit(draw, static_argnums=0)(
-        sampler, np.array([logits]), None, zeros, lanes, params, zeros + count
-    )
-    return jax.tree.map(lambda x: np.asarray(x[0]), drawn), np.asarray(logprobs[0, 0])
+    params = SamplingParams(zeros, keys, zeros + 9999, zeros > 0, None, None)
+    answers = Answers(params, Progress(zeros[..., None] == 0, zeros[..., None], zeros + count))
+    read = np.broadcast_to(np.arange(rule.branches), (1, rows, 1, rule.branches))
+    choice = jax.jit(choose, static_argnums=0)(sampler, tables, np.array([logits]), [read], [answers], [zeros == 0])
+    return jax.tree.map(lambda x: np.asarray(x[0]), choice.draws[0]), np.asarray(choice.logprobs[0][0, 0])
 
 
 @pytest.mark.parametrize(

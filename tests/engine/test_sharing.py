@@ -161,6 +161,19 @@ def test_new_prompts_and_settings_within_a_bucket_compile_nothing(folder, photos
     assert not second
 
 
+@pytest.mark.parametrize("short", [True, False])
+def test_a_batch_with_other_pictures_prompts_and_numbers_compiles_nothing(short, tiny, photos, caplog):
+    def batch(pictures, thing, **changed):
+        requests = [(photo, f"Is there a {thing} in the {place}?") for photo in pictures for place in ("image", "car")]
+        decodings = [make_decoding(name, max_new_tokens=5, **changed) for name in ("original", "damro", "pai")]
+        with compiles(caplog) as compiled:
+            answers(tiny("llava"), requests, decodings, short=short, batch_size=2)
+        return compiled
+
+    assert batch(photos[:5], "dog")
+    assert not batch(photos[1:], "cat", seed=3, alpha=0.7, beta=0.2, outliers=9, gamma=1.5, temperature=2)
+
+
 def test_a_stream_grows_into_the_answer(tiny, photos):
     model = tiny("llava")
     *growing, last = model.stream(photos[0], PROMPTS[2], max_new_tokens=9)

@@ -6,13 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from damro_jax.engine.device.decode import assign_lanes
-from damro_jax.engine.device.pool import Rows
-from damro_jax.engine.host.plan import bucket, bucket_below, fine_bucket
+from damro_jax.engine.host.shapes import bucket, bucket_below, fine_bucket
 from damro_jax.engine.host.tree import merge
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 sequences = st.lists(st.lists(st.sampled_from([-300, -1, 0, 1, 256]), min_size=1, max_size=8), min_size=1, max_size=12)
-assign = jax.jit(assign_lanes, static_argnums=1)
+assign = jax.jit(assign_lanes, static_argnums=2)
 
 
 @seeded
@@ -31,7 +30,8 @@ def test_a_tree_holds_each_distinct_beginning_once_and_gives_back_every_sequence
 def test_branches_share_a_lane_exactly_when_they_agree(rows):
     live, token, *last = map(np.array, zip(*rows, strict=True))
     last = np.stack(last, axis=1)
-    of_branch, leader, served, _ = map(np.asarray, assign(Rows(None, live, token, None, None, last), 4))
+    of_branch, has_lane, leader, _ = map(np.asarray, assign(live.repeat(2), [last.ravel(), token.repeat(2)], 4))
+    of_branch, served = of_branch.reshape(-1, 2), has_lane.reshape(-1, 2).all(axis=1)
     assert not (served & ~live).any()
     assert served[live.argmax()] == live.any()
     lane_of = {}

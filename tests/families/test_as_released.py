@@ -38,7 +38,7 @@ def test_vicunas_ids(shared, name):
         (True, [1, 29909, 13563], [29871, 32000, 13, 3624]),
     ]:
         processor = open_checkpoint(shared / "reference" / name, as_released=as_released).processor
-        ids = processor.prompt_ids("Is it?", processor.layout((640, 480)))
+        ids = processor.ids_of(processor.items("Is it?", processor.layout((640, 480)), None))
         assert ids[:3] == start and ids[ids.index(32000) - 1 :][:4] == around
 
 
@@ -54,7 +54,7 @@ def test_the_spaces_follow_the_tokenizers_config(config, start, after, folder, t
     path = shutil.copytree(folder("llava"), tmp_path / "model") / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     processor = open_checkpoint(path.parent, as_released=True).processor
-    ids = processor.prompt_ids("Hi", ())
+    ids = processor.ids_of(processor.items("Hi", (), None))
     assert [ids[1], ids[ids.index(960) + 1]] == list(map(processor.tokenizer.token_id, (start, after)))
 
 

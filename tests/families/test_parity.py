@@ -1,7 +1,5 @@
 """Against transformers, block by block and over whole generations, in every family."""
 
-from dataclasses import dataclass
-
 import jax
 import numpy as np
 import pytest
@@ -11,7 +9,8 @@ from PIL import Image
 import damro_jax
 from convert.reference import Reference, contrast
 from damro_jax.checkpoint import open_checkpoint
-from damro_jax.engine.device.prefill import normalised
+from damro_jax.engine.device.rules import LogitsProbe
+from damro_jax.engine.device.vision import normalised
 from damro_jax.engine.host.batch import load_tiles, random_key
 from damro_jax.inputs.pictures import read_image
 from damro_jax.methods import Noised, make_decoding
@@ -33,14 +32,6 @@ def noise_picture(size):
 
 def pixels_of(processor, picture):
     return normalised(processor.tiles(read_image(picture)), processor.normalisation)
-
-
-@dataclass(frozen=True)
-class Logits:
-    layer: int = -1
-
-    def __call__(self, seen):
-        return {"full": seen.full, "negative": seen.negative}
 
 
 def test_pixels_and_token_counts_over_many_sizes(family, folder, reference):
@@ -92,7 +83,7 @@ def test_each_decoder_layer(family, tiny, reference):
 def test_cached_decoding_equals_uncached_passes_in_both_branches(family, tiny, reference, photos):
     oracle, decoding = reference(family), make_decoding("damro", outliers=3, max_new_tokens=12)
     requests = [(photos[1], PROMPT), (photos[1], "Is there a cat in the image?"), (photos[3], "Describe.")]
-    for index, _, result in tiny(family).run(requests, [decoding], lengths=[12] * 3, probe=Logits()):
+    for index, _, result in tiny(family).run(requests, [decoding], lengths=[12] * 3, probe=LogitsProbe()):
         photo, prompt = requests[index]
         seen, read = oracle.encode(photo), result.token_ids[:-1]
         close(result.observed["full"], oracle.logits(oracle.whole(seen, prompt), read))
@@ -155,6 +146,6 @@ def test_every_method_equals_two_plain_passes(family, tiny, reference, photos):
 )
 def test_narrower_weights_stay_near_float32(options, bound, folder, reference, photos):
     model, oracle = damro_jax.load(folder("llava"), mesh="1x1", **options), reference("llava")
-    ((_, _, result),) = model.run([(photos[0], PROMPT)], [make_decoding("original")], lengths=[4], probe=Logits())
+    ((_, _, result),) = model.run([(photos[0], PROMPT)], [make_decoding("original")], lengths=[4], probe=LogitsProbe())
     expected = oracle.logits(oracle.whole(oracle.encode(photos[0]), PROMPT), result.token_ids[:-1]).numpy()
     assert 0 < np.linalg.norm(result.observed["full"] - expected) / np.linalg.norm(expected) < bound

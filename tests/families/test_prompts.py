@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from damro_jax.checkpoint import open_checkpoint
@@ -13,7 +12,7 @@ def checkpoint(family, folder):
 
 def items(checkpoint, prompt):
     processor = checkpoint.processor
-    return processor.items(processor.clean(prompt), processor.layout((90, 60)), None)
+    return processor.items(prompt, processor.layout((90, 60)), None)
 
 
 def test_ids_are_those_of_transformers(checkpoint, family, reference):
@@ -57,7 +56,7 @@ def test_bad_requests_are_refused_without_weights(checkpoint, photos):
     with pytest.raises(DamroError, match="--outliers must be a whole number from 1 to 64, not 65"):
         checkpoint.check([(photos[0], "Hi")], [make_decoding(outliers=65)])
     with pytest.raises(DamroError, match="path or a PIL image"):
-        checkpoint.check([(np.zeros((4, 4, 3)), "Hi")], damro)
+        checkpoint.check([({"path": photos[0]}, "Hi")], damro)
 
 
 def test_llava_next_token_counts_at_full_size(shared):

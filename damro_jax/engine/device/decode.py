@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from damro_jax.engine.device.pool import Pool, Rows
-from damro_jax.engine.device.sampling import Draw, Sampler, Status, draw
+from damro_jax.engine.device.choosing import next_tokens
+from damro_jax.engine.device.hooks import ViewHooks
+from damro_jax.engine.device.pool import Pool
+from damro_jax.engine.device.rules import Sampler, Tables, to_branches
+from damro_jax.engine.device.state import Draw
 from damro_jax.nn.attention import take_tokens
 from damro_jax.nn.decoder import Decoder
 from damro_jax.nn.sharding import DATA
@@ -29,72 +32,96 @@ class Ring(NamedTuple):
 class Log(NamedTuple):
     steps: Int[Array, ""]
     lanes_used: Int[Array, ""]
-    draws: Draw
-    """[step, B, R]"""
+    draws: tuple[Draw, ...]
+    """For each rule: [step, B, A]."""
 
 
 class Lanes(NamedTuple):
-    of_branch: Int[Array, "R 2"]
+    of_branch: Int[Array, " M"]
+    has_lane: Bool[Array, " M"]
     leader: Int[Array, " S"]
-    """For each lane, one of the branches that it reads for, counted over R x 2."""
-    served: Bool[Array, " R"]
+    """For each lane, one of the branches that it reads for."""
     used: Int[Array, ""]
 
 
-def assign_lanes(rows: Rows, lanes: int) -> Lanes:
-    """One lane for each distinct history and next token on an image, so that methods share work until they differ.
+def assign_lanes(live: Bool[Array, " M"], marks: list[Int[Array, " M"]], lanes: int) -> Lanes:
+    """One lane for the live branches that agree on all `marks`, so that methods share their work until they differ.
 
-    Rows that find no lane wait a step; the first live row always finds one.
+    Lanes go out in order, so the first live answer always finds its own. One that does not waits a step.
     """
-    last, token, live = rows.last.ravel(), jnp.repeat(rows.token, 2), jnp.repeat(rows.live, 2)
-    index = jnp.arange(len(last))
-    twin = jnp.where((last[:, None] == last) & (token[:, None] == token) & live, index, len(last)).min(axis=1)
+    index = jnp.arange(len(live))
+    same = jnp.stack([mark[:, None] == mark for mark in marks]).all(axis=0)
+    twin = jnp.where(same & live, index, len(live)).min(axis=1)
     leads = twin == index
     lane = jnp.take(jnp.cumsum(leads) - 1, twin, mode="clip")
     leader = jnp.where(leads & (lane == jnp.arange(lanes)[:, None]), index, 0).max(axis=1)
-    of_branch = lane.reshape(-1, 2)
-    served = rows.live & (of_branch < lanes).all(axis=1)
-    return Lanes(jnp.clip(of_branch, 0, lanes - 1), leader, served, jnp.minimum(leads.sum(), lanes))
+    return Lanes(jnp.clip(lane, 0, lanes - 1), live & (lane < lanes), leader, jnp.minimum(leads.sum(), lanes))
 
 
-def watched_layer(decoder: Decoder, sampler: Sampler) -> int | None:
-    return sampler.probe.layer % decoder.config.num_hidden_layers if sampler.probe else None
+def _hooks(pool: Pool, leaders: Array, sampler: Sampler, tables: Tables, ring: Ring) -> ViewHooks | None:
+    _, position, _, edit, context = pool.branches
+    if edit is None or context is None or pool.image_keys is None:
+        return None
+    image_keys = jnp.pad(pool.image_keys, ((0, 0), (0, ring.end - ring.start)), constant_values=-1)
+    text = jnp.full_like(position, -1)
+    hooks = ViewHooks(sampler.hooks, tables.hook_fields, pool.prepared, edit, context, position, text, image_keys)
+    return hooks.restricted(leaders)
 
 
-def step(decoder: Decoder, pool: Pool, cursor: Array, sampler: Sampler, ring: Ring) -> tuple[Pool, Draw, Array]:
-    rows, images = pool.rows, len(pool.visible)
-    lanes = jax.vmap(partial(assign_lanes, lanes=ring.lanes))(rows)
+def step(
+    decoder: Decoder, tables: Tables, pool: Pool, cursor: Array, sampler: Sampler, ring: Ring
+) -> tuple[Pool, tuple[Draw, ...], Array]:
+    """Every live branch reads its latest token, and every answer draws its next."""
+    branches = pool.branches
+    live = to_branches(sampler.rules, [each.progress.live for each in pool.answers])
+    token = to_branches(sampler.rules, [each.progress.token for each in pool.answers])
+    # An edited branch has the same tokens as a plain one and other states, so its edit is among its marks.
+    marks = [branches.last, token, *([] if branches.edit is None else [branches.edit])]
+    lanes = jax.vmap(partial(assign_lanes, lanes=ring.lanes))(live, marks)
+
     write_at = ring.start + cursor % ring.steps * ring.lanes
     entry = write_at + lanes.of_branch
-    served = lanes.served[..., None]
-    extended = pool.visible | (jnp.arange(ring.end) == entry[..., None])
+    visible = branches.visible | (jnp.arange(ring.end) == entry[..., None])
     output = decoder.step(
-        take_tokens(rows.token, lanes.leader // 2),
-        take_tokens(rows.position.reshape(images, -1), lanes.leader),
+        take_tokens(token, lanes.leader),
+        take_tokens(branches.position, lanes.leader),
         pool.cache,
         write_at,
-        take_tokens(extended.reshape(images, -1, ring.end), lanes.leader),
-        watched_layer(decoder, sampler),
+        take_tokens(visible, lanes.leader),
+        hooks=_hooks(pool, lanes.leader, sampler, tables, ring),
+        depths=sampler.depths,
+        watched=sampler.watched,
     )
-    logits = decoder.head(output.states)
-    drawn, _ = draw(sampler, logits, output.attention, pool.saliency, lanes.of_branch, rows.params, rows.drawn)
-    rows = Rows(
-        rows.params,
-        live=jnp.where(lanes.served, drawn.status == Status.GOING, rows.live),
-        token=jnp.where(lanes.served, drawn.token, rows.token),
-        drawn=rows.drawn + lanes.served,
-        position=rows.position + served,
-        last=jnp.where(served, entry, rows.last),
+    attention = next(iter(output.attention.values()), None)
+    choice = next_tokens(
+        decoder.head,
+        sampler,
+        tables,
+        output.states,
+        lanes.of_branch,
+        lanes.has_lane,
+        pool.answers,
+        attention,
+        pool.saliency,
     )
-    pool = Pool(output.cache, jnp.where(served[..., None], extended, pool.visible), rows, pool.saliency)
-    drawn = drawn._replace(status=jnp.where(lanes.served, drawn.status, Status.IDLE))
-    return pool.constrained(), drawn, lanes.used.sum()
+
+    branches = branches._replace(
+        visible=jnp.where(choice.moved[..., None], visible, branches.visible),
+        position=branches.position + choice.moved,
+        last=jnp.where(choice.moved, entry, branches.last),
+    )
+    if choice.parents is not None:
+        # A search reorders the masks over the cache, and never the cache.
+        branches = jax.tree.map(partial(take_tokens, index=choice.parents), branches)
+    pool = pool._replace(cache=output.cache, branches=branches, answers=choice.answers)
+    return pool.constrained(), choice.draws, lanes.used.sum()
 
 
 @partial(jax.jit, static_argnames=("sampler", "ring", "log_steps"), donate_argnames="pool")
 @jax.named_scope("decode")
 def advance(
     decoder: Decoder,
+    tables: Tables,
     pool: Pool,
     cursor: Array,
     most_steps: Array,
@@ -110,18 +137,19 @@ def advance(
 
     def goes_on(state: tuple[Pool, Log]) -> Array:
         pool, log = state
-        free = (~pool.rows.live.any(axis=1)).reshape(shards, -1).sum(axis=1)
+        busy = jnp.stack([each.progress.live.any(axis=(1, 2)) for each in pool.answers]).any(axis=0)
+        free = (~busy).reshape(shards, -1).sum(axis=1)
         return (log.steps < most_steps) & (free.min() < until_free)
 
     def body(state: tuple[Pool, Log]) -> tuple[Pool, Log]:
         pool, log = state
-        pool, drawn, used = one_step(decoder, pool, cursor + log.steps)
+        pool, drawn, used = one_step(decoder, tables, pool, cursor + log.steps)
         draws = jax.tree.map(
             lambda all_, new: jax.lax.dynamic_update_index_in_dim(all_, new, log.steps, 0), log.draws, drawn
         )
         return pool, Log(log.steps + 1, log.lanes_used + used, draws)
 
-    shapes = jax.eval_shape(one_step, decoder, pool, cursor + jnp.int32(0))[1]
+    shapes = jax.eval_shape(one_step, decoder, tables, pool, cursor + jnp.int32(0))[1]
     draws = jax.tree.map(lambda x: jnp.zeros((log_steps, *x.shape), x.dtype), shapes)
     pool, log = jax.lax.while_loop(goes_on, body, (pool, Log(jnp.int32(0), jnp.int32(0), draws)))
     return pool.constrained(), log

@@ -1,4 +1,4 @@
-"""The device's state: a slot for each image in flight, with its cache and the rows that are being answered.
+"""The device's state: a slot for each image in flight, with its cache and the answers in progress.
 
 A slot's cache is its tree of prompts, then a ring with room for `lanes` tokens a step. A branch is a mask over it.
 
@@ -12,34 +12,27 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from damro_jax.engine.device.sampling import SamplingParams
+from damro_jax.engine.device.state import Answers, Branches
 from damro_jax.nn.decoder import KeyValues
 from damro_jax.nn.sharding import constrain, constrain_images, partition
 
 
-class Rows(NamedTuple):
-    """R answers an image, each with a full and a negative branch."""
-
-    params: SamplingParams
-    live: Bool[Array, "B R"]
-    token: Int[Array, "B R"]
-    """Drawn, and not yet read."""
-    drawn: Int[Array, "B R"]
-    """How many tokens the answer has."""
-    position: Int[Array, "B R 2"]
-    last: Int[Array, "B R 2"]
-    """Where the branch's latest token lies in the cache. Branches that agree on this have the same history."""
-
-
 class Pool(NamedTuple):
     cache: list[KeyValues]
-    visible: Bool[Array, "B R 2 N"]
-    rows: Rows
-    saliency: Float[Array, "B patches"]
+    branches: Branches
+    answers: tuple[Answers, ...]
+    """For each rule."""
+    saliency: Float[Array, "B patches"] | None
+    image_keys: Int[Array, "B T"] | None
+    """For hooks: which of its picture's tokens each entry of the tree is; -1 for text."""
+    prepared: dict[int, Float[Array, "B contexts layers ..."]]
 
     def constrained(self) -> "Pool":
         rest = constrain_images(self[1:])
         return Pool([entries.constrained() for entries in self.cache], *rest)
+
+    def with_branches(self, **changes: Any) -> "Pool":
+        return self._replace(branches=self.branches._replace(**changes))
 
 
 def specs(tree: Any) -> Any:
@@ -64,7 +57,8 @@ def empty_like(batch: Pool, slots: int, length: int, wide: bool = False) -> Pool
         return jnp.zeros((slots, *x.shape[1 : x.ndim - len(tail)], *tail), x.dtype)
 
     cache = jax.tree.map(lambda x: zeros(x, length, x.shape[-1]).astype(jnp.float32 if wide else x.dtype), batch.cache)
-    return Pool(cache, zeros(batch.visible, length), *jax.tree.map(zeros, (batch.rows, batch.saliency))).constrained()
+    pool = Pool(cache, *jax.tree.map(zeros, batch[1:]))
+    return pool.with_branches(visible=zeros(batch.branches.visible, length)).constrained()
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -81,8 +75,8 @@ def insert(pool: Pool, batch: Pool, slots: Int[Array, " B"]) -> Pool:
 
         return jax.tree.map(put, pool, batch)
 
-    unused = pool.visible.shape[-1] - batch.visible.shape[-1]
-    batch = batch._replace(visible=jnp.pad(batch.visible, ((0, 0), (0, 0), (0, 0), (0, unused))))
+    unused = pool.branches.visible.shape[-1] - batch.branches.visible.shape[-1]
+    batch = batch.with_branches(visible=jnp.pad(batch.branches.visible, ((0, 0), (0, 0), (0, unused))))
     return _on_each_shard(write, pool, batch, slots)
 
 
@@ -94,8 +88,10 @@ def _take_slots(tree: Any, slots: Int[Array, " B"]) -> Any:
     return _on_each_shard(take, tree, slots)
 
 
-@partial(jax.jit, static_argnames=("start", "end", "axis"))
-def _unroll(tree: Any, oldest: int, start: int, end: int, axis: int) -> Any:
+@partial(jax.jit, static_argnames=("start", "end"))
+def _unroll(tree: Any, oldest: int, start: int, end: int) -> Any:
+    axis = 2
+
     def unroll(x: Array) -> Array:
         prompts, ring = jnp.split(x, [start], axis)
         room = jnp.zeros((*x.shape[:axis], end - x.shape[axis], *x.shape[axis + 1 :]), x.dtype)
@@ -119,9 +115,11 @@ def keep_slots(pool: Pool, slots: Any) -> Pool:
 
 def lengthen(pool: Pool, oldest: int, start: int, end: int) -> Pool:
     """A pool whose ring, from `start` to `end`, begins with the old ring's `oldest` entry. The old one is used up."""
-    last = _renumber(pool.rows.last, oldest, start, pool.visible.shape[3] - start)
-    cache = _layer_by_layer(pool.cache, lambda entries: _unroll(entries, oldest, start, end, axis=2))
-    return Pool(cache, _unroll(pool.visible, oldest, start, end, axis=3), pool.rows._replace(last=last), pool.saliency)
+    visible, last = pool.branches.visible, pool.branches.last
+    cache = _layer_by_layer(pool.cache, lambda entries: _unroll(entries, oldest, start, end))
+    return pool._replace(cache=cache).with_branches(
+        visible=_unroll(visible, oldest, start, end), last=_renumber(last, oldest, start, visible.shape[2] - start)
+    )
 
 
 @jax.jit
@@ -130,5 +128,8 @@ def _renumber(last: Array, oldest: int, start: int, size: int) -> Array:
 
 
 @jax.jit
-def retire(rows: Rows, slots: Bool[Array, " B"]) -> Rows:
-    return constrain_images(rows._replace(live=rows.live & ~slots[:, None]))
+def retire(answers: tuple[Answers, ...], slots: Bool[Array, " B"]) -> tuple[Answers, ...]:
+    def without(each: Answers) -> Answers:
+        return each._replace(progress=each.progress._replace(live=each.progress.live & ~slots[:, None, None]))
+
+    return constrain_images(tuple(map(without, answers)))

@@ -1,6 +1,7 @@
-"""A batch of images from pixels to first tokens: the vision tower once a tile, the decoder once over each tree."""
+"""From a batch's features to its first tokens: the decoder reads each picture's tree of prompts in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,76 +10,74 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from damro_jax.engine.device.decode import watched_layer
-from damro_jax.engine.device.pool import Pool, Rows
-from damro_jax.engine.device.sampling import Draw, Sampler, SamplingParams, Status, as_key, draw
+from damro_jax.engine.device.choosing import image_attention, next_tokens
+from damro_jax.engine.device.hooks import HookKind, ViewHooks
+from damro_jax.engine.device.pool import Pool
+from damro_jax.engine.device.rules import Sampler, Tables
+from damro_jax.engine.device.state import Answers, Branches, Draw
+from damro_jax.engine.device.vision import Encoded, PictureBatch
 from damro_jax.families import Family
-from damro_jax.methods import Edited, Outliers, View
-from damro_jax.methods.identity import Keyed
+from damro_jax.methods.api import Seen
 from damro_jax.nn.attention import sees, take_tokens, tree_blocks
-from damro_jax.nn.decoder import Head
+from damro_jax.nn.decoder import Head, Output
 from damro_jax.nn.sharding import constrain, constrain_images
 
-# An item below zero names a row of a source's features: -1 - (source * SOURCE_ROWS + row).
-SOURCE_ROWS = 2**16
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TreeBatch:
+    """B trees, padded to T tokens and S leaves."""
 
-class Source(NamedTuple):
-    """Features that views draw on. Views of the best k tokens share one source for every k."""
-
-    view: Keyed[View]
-    seed: int
-
-
-class Batch(NamedTuple):
-    """B images, their trees padded to T tokens and S leaves, and R rows each."""
-
-    tiles: list[Any]
-    """Bytes, [B, side, side, 3] for each tile."""
-    source_keys: dict[int, Any]
-    """[B, 2] for each source that the batch draws on."""
-    connector_ids: Any
     items: Int[Array, "B T"]
     positions: Int[Array, "B T"]
     ends: Int[Array, "B T"]
     leaves: Int[Array, "B S"]
-    branches: Int[Array, "B R 2"]
-    counts: Int[Array, "B R"]
-    present: Any
-    params: SamplingParams
+    marks: tuple[Int[Array, "B T"], ...]
+    """Where hooks run: each token's edit, its context, and its number among its picture's tokens."""
+    depth: int = field(metadata={"static": True})
+    hooks: frozenset[int] = field(metadata={"static": True})
+    """The kinds of hooks that some token goes through."""
+
+
+class Readers(NamedTuple):
+    """For one kind of hook: the C arrays to prepare for each picture, each from some leaves of the earlier pass."""
+
+    row: Int[Array, "B C"]
+    leaves: Int[Array, "B C reads"]
+    image_starts: Int[Array, "B C reads"]
+
+
+class Batch(NamedTuple):
+    pictures: list[PictureBatch]
+    connector_ids: Any
+    tree: TreeBatch
+    earlier: TreeBatch | None
+    """The prompts of the views that other views read."""
+    readers: dict[int, Readers]
+    answers: tuple[Answers, ...]
+    given: tuple[Int[Array, "B A"], ...]
+    """A token whose log-probability the host wants."""
+    leaf: Int[Array, "B M"]
+    """The leaf that each branch goes on from."""
+    edit: Int[Array, "B M"] | None
+    context: Int[Array, "B M"] | None
+    image_keys: Int[Array, "B N"] | None
+
+
+class FirstTokens(NamedTuple):
+    """For one rule's answers."""
+
+    draws: Draw
+    yes_no: Float[Array, "B A 2"]
+    given: Float[Array, "B A"]
 
 
 class PrefillOutput(NamedTuple):
     """What the host reads of a prefill."""
 
-    draws: Draw
-    yes_no: Float[Array, "B R 2"]
-    saliency: Float[Array, "B patches"]
-    orders: dict[int, Int[Array, "B patches"]]
-
-
-@partial(jax.jit, static_argnames="view")
-def normalised(
-    tile: Array, normalisation: Any, view: Keyed[Edited] | None = None, keys: Any = None, number: int = 0
-) -> Array:
-    scale, mean, deviation = normalisation
-    pixels = (tile * scale - mean) / deviation
-    if view:
-        pixels = jax.vmap(lambda image, key: view.value.edit(image, jax.random.fold_in(key, number)))(
-            pixels, as_key(keys)
-        )
-    return constrain(pixels, "images")
-
-
-@partial(jax.jit, static_argnames="view")
-def _ranked(view: Keyed[Outliers], saliency: Array, keys: Array) -> Array:
-    return constrain(jnp.argsort(-jax.vmap(view.value.rank)(saliency, as_key(keys))).astype(jnp.int32), "images")
-
-
-@jax.jit
-def _place(x: Array, items: Array, features: Array, source: int) -> Array:
-    row = -1 - items - source * SOURCE_ROWS
-    return constrain(jnp.where(((row >= 0) & (row < SOURCE_ROWS))[..., None], take_tokens(features, row), x), "images")
+    first_tokens: tuple[FirstTokens, ...]
+    saliency: Float[Array, "B patches"] | None
+    orders: dict[int, list[Int[Array, "B patches"]]]
 
 
 @jax.jit
@@ -87,75 +86,115 @@ def _seen_from_leaves(ends: Array, leaves: Array) -> Array:
 
 
 @jax.jit
-def _branch_starts(visible: Array, positions: Array, leaves: Array, branches: Array) -> tuple[Array, Array, Array]:
-    last = take_tokens(leaves, branches)
-    starts = take_tokens(visible, branches), take_tokens(positions, last) + 1, last
-    return constrain_images(starts)
+def _branch_starts(visible: Array, positions: Array, leaves: Array, leaf: Array) -> tuple[Array, Array, Array]:
+    last = take_tokens(leaves, leaf)
+    return constrain_images((take_tokens(visible, leaf), take_tokens(positions, last) + 1, last))
+
+
+@partial(jax.jit, static_argnames=("kind", "image_tokens"))
+def _prepare(
+    kind: HookKind,
+    fields: list[Array],
+    states: dict[int, Array],
+    attention: dict[int, Array],
+    readers: Readers,
+    image_tokens: int,
+) -> Array:
+    def one(states: Array, attention: Array | None, reader: Readers) -> Array:
+        seen = [
+            Seen(states[leaf], image_attention(None if attention is None else attention[leaf], start, image_tokens))
+            for leaf, start in zip(reader.leaves, reader.image_starts, strict=True)
+        ]
+        return kind.instance(fields, reader.row).prepare(*seen)
+
+    def by_layer(arrays: dict[int, Array]) -> Array:
+        return jnp.stack([arrays[layer] for layer in sorted(arrays)], axis=2)
+
+    watched = by_layer(attention) if kind.view.value.reads_attention else None
+    return constrain(jax.vmap(jax.vmap(one, in_axes=(None, None, 0)))(by_layer(states), watched, readers), "images")
 
 
 @partial(jax.jit, static_argnames=("sampler", "yes_no_ids"))
 def _first_tokens(
     head: Head,
-    states: Array,
-    attention: Array | None,
-    saliency: Array,
-    rows: tuple[Array, SamplingParams, Array, Array],
+    tables: Tables,
+    output: Output,
+    saliency: Array | None,
+    answers: tuple[Answers, ...],
+    given: tuple[Array, ...],
+    leaf: Array,
+    *,
     sampler: Sampler,
     yes_no_ids: tuple[tuple[int, ...], ...],
-) -> tuple[Draw, Array, Array, Array]:
-    branches, params, counts, present = rows
-    drawn, logprobs = draw(sampler, head(states), attention, saliency, branches, params, counts)
-    drawn = drawn._replace(status=jnp.where(present, drawn.status, Status.IDLE))
-    yes_no = jnp.stack([jnp.exp(logprobs[..., np.array(ids, np.int32)]).sum(axis=-1) for ids in yes_no_ids], axis=-1)
-    return constrain_images((drawn, yes_no, drawn.status == Status.GOING, counts + 1))
-
-
-def embed(
-    network: Family, batch: Batch, sources: Sequence[Source], normalisation: Any
-) -> tuple[Array, Array, dict[int, Array]]:
-    """The trees' embeddings, the images' saliency, and the order in which each ranking source takes its tokens."""
-    x, orders = network.embed(batch.items), {}
-    whole, saliency = network.encode(normalised(batch.tiles[0], normalisation))
-    assert saliency is not None
-    for number, keys in batch.source_keys.items():
-        keyed = sources[number].view
-        view = keyed.value
-        if isinstance(view, Outliers):
-            # Without the count, which the ranking does not depend on.
-            orders[number] = _ranked(Keyed(view, keyed.key[0]), saliency, keys)  # type: ignore[index]
-            features = network.picked(whole, orders[number], view.count, batch.connector_ids)
-        else:
-            edit = keyed if isinstance(view, Edited) else None
-            tiles = [
-                network.encode(normalised(tile, normalisation, edit, keys, index), False)[0] if edit or index else whole
-                for index, tile in enumerate(batch.tiles)
-            ]
-            features = network.whole(tiles, batch.connector_ids)
-        x = _place(x, batch.items, features, number)
-    return x, saliency, orders
+) -> tuple[tuple[Answers, ...], tuple[FirstTokens, ...], Array]:
+    """Also gives the leaf that each branch goes on from, which a search may have changed."""
+    attention = next(iter(output.attention.values()), None)
+    choice = next_tokens(head, sampler, tables, output.states, leaf, leaf >= 0, answers, attention, saliency)
+    first_tokens = []
+    for draws, logprobs, tokens in zip(choice.draws, choice.logprobs, given, strict=True):
+        yes_no = jnp.stack(
+            [jnp.exp(logprobs[..., np.array(ids, np.int32)]).sum(axis=-1) for ids in yes_no_ids], axis=-1
+        )
+        first_tokens.append(FirstTokens(draws, yes_no, jnp.take_along_axis(logprobs, tokens[..., None], -1)[..., 0]))
+    leaf = leaf if choice.parents is None else take_tokens(leaf, choice.parents)
+    return constrain_images((choice.answers, tuple(first_tokens), leaf))
 
 
 def prefill(
     network: Family,
     batch: Batch,
-    sources: Sequence[Source],
+    encoded: Encoded,
     sampler: Sampler,
-    normalisation: Any,
+    tables: Tables,
     yes_no_ids: tuple[tuple[int, ...], ...],
-    depth: int,
 ) -> tuple[Pool, PrefillOutput]:
     """A chain of small programs: a new tree size compiles one decoder layer, not the model."""
-    decoder = network.decoder
-    with jax.profiler.TraceAnnotation("vision"):
-        x, saliency, orders = embed(network, batch, sources, normalisation)
-    with jax.profiler.TraceAnnotation("prefill"):
-        blocks, visible = tree_blocks(batch.ends, depth), _seen_from_leaves(batch.ends, batch.leaves)
-        output = decoder.prefill(x, batch.positions, blocks, batch.leaves, visible, watched_layer(decoder, sampler))
-        attention = output.attention
-        asked = batch.branches, batch.params, batch.counts, batch.present
-        drawn, yes_no, live, counts = _first_tokens(
-            decoder.head, output.states, attention, saliency, asked, sampler, yes_no_ids
+    decoder, fields = network.decoder, dict(zip(sampler.hooks, tables.hook_fields, strict=True))
+    prepared: dict[int, Array] = {}
+
+    def read(tree: TreeBatch, depths: Collection[int], watched: Collection[int]) -> tuple[Output, Array]:
+        hooks = None
+        if kinds := tuple(kind for kind in sampler.hooks if kind.number in tree.hooks):
+            edit, context, image_token = tree.marks
+            own = tuple(fields[kind] for kind in kinds)
+            hooks = ViewHooks(kinds, own, prepared, edit, context, tree.positions, image_token, image_token)
+        x, visible = network.embed_items(tree.items, encoded.features), _seen_from_leaves(tree.ends, tree.leaves)
+        blocks = tree_blocks(tree.ends, tree.depth)
+        output = decoder.prefill(
+            x, tree.positions, blocks, tree.leaves, visible, hooks=hooks, depths=depths, watched=watched
         )
-        visible, position, last = _branch_starts(visible, batch.positions, batch.leaves, batch.branches)
-    rows = Rows(batch.params, live, drawn.token, counts, position, last)
-    return Pool(output.cache, visible, rows, saliency), PrefillOutput(drawn, yes_no, saliency, orders)
+        return output, visible
+
+    if batch.earlier:
+        readers = [kind for kind in sampler.hooks if kind.number in batch.readers]
+        layers = range(decoder.config.num_hidden_layers)
+        watched = layers if any(kind.view.value.reads_attention for kind in readers) else ()
+        states, _, attention = read(batch.earlier, layers, watched)[0]._replace(cache=[])
+        prepared = {
+            kind.number: _prepare(
+                kind, fields[kind], states, attention, batch.readers[kind.number], sampler.image_tokens
+            )
+            for kind in readers
+        }
+    output, visible = read(batch.tree, sampler.depths, sampler.watched)
+    answers, first_tokens, leaf = _first_tokens(
+        decoder.head,
+        tables,
+        output._replace(cache=[]),
+        encoded.saliency,
+        batch.answers,
+        batch.given,
+        batch.leaf,
+        sampler=sampler,
+        yes_no_ids=yes_no_ids,
+    )
+    visible, position, last = _branch_starts(visible, batch.tree.positions, batch.tree.leaves, leaf)
+    pool = Pool(
+        output.cache,
+        Branches(visible, position, last, batch.edit, batch.context),
+        answers,
+        encoded.saliency,
+        batch.image_keys,
+        prepared,
+    )
+    return pool, PrefillOutput(first_tokens, encoded.saliency, encoded.orders)

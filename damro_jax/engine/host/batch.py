@@ -1,21 +1,41 @@
 """The host's arrays for a batch of jobs. This runs in background threads while the device works."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from damro_jax.engine.device.prefill import Batch
-from damro_jax.engine.device.sampling import SamplingParams, Settings
-from damro_jax.engine.host.jobs import SOURCE_ROWS, Job, JobMaker
-from damro_jax.engine.host.plan import Plan, bucket, fine_bucket
+from damro_jax.engine.device.hooks import EDIT_ROWS
+from damro_jax.engine.device.prefill import Batch, Readers, TreeBatch
+from damro_jax.engine.device.rules import Sampler
+from damro_jax.engine.device.state import Answers, Progress, SamplingParams
+from damro_jax.engine.device.vision import PictureBatch
+from damro_jax.engine.host.checks import CheckedRequests
+from damro_jax.engine.host.jobs import Generation, Job
+from damro_jax.engine.host.plan import Plan
+from damro_jax.engine.host.shapes import bucket, fine_bucket
+from damro_jax.engine.host.stops import stop_state, stop_table
+from damro_jax.engine.host.tree_builder import PromptTree
 from damro_jax.families.processor import Processor
+from damro_jax.inputs.messages import plain_text
 from damro_jax.inputs.pictures import read_image
 from damro_jax.inputs.requests import Picture
 
 CONNECTOR_STEP = 8
+DEPTH_STEP = 128
+
+
+class LoadedPicture(NamedTuple):
+    tiles: np.ndarray
+    digest: str
+    """Of its pixels."""
+
+
+def load_tiles(processor: Processor, picture: Picture) -> LoadedPicture:
+    image = read_image(picture)
+    return LoadedPicture(processor.tiles(image), f"{image.size}{hashlib.sha256(image.tobytes()).hexdigest()}")
 
 
 def random_key(*content: object) -> np.ndarray:
@@ -23,87 +43,155 @@ def random_key(*content: object) -> np.ndarray:
     return np.frombuffer(hashlib.blake2b(ascii(content).encode(), digest_size=8).digest(), "<u4")
 
 
-def load_tiles(processor: Processor, picture: Picture) -> tuple[np.ndarray, str]:
-    """The picture's tiles, and a digest of its pixels."""
-    image = read_image(picture)
-    return processor.tiles(image), f"{image.size}{hashlib.sha256(image.tobytes()).hexdigest()}"
-
-
-def _stack(arrays: Sequence[Any], shape: tuple[int, ...], dtype: Any, fill: int = 0) -> np.ndarray:
-    """Pad each array up to `shape`, of which the first axis counts them."""
+def padded(arrays: Sequence[Any], shape: tuple[int, ...], dtype: Any = np.int32, fill: Any = 0) -> Any:
+    """Stack arrays of unequal sizes into one of `shape`, whose first axis counts them."""
     stacked = np.full(shape, fill, dtype)
     for target, array in zip(stacked, map(np.asarray, arrays), strict=False):
-        target[tuple(map(slice, array.shape))] = array
+        target[tuple(map(slice, array.shape))] = array if array.size else fill
     return stacked
 
 
-def _image_starts(maker: JobMaker, job: Job) -> list[int]:
-    """The whole-image tile is a source's first rows, or each prompt's where features depend on it."""
-    starts = []
-    for leaf in job.leaves:
-        path = job.tree.path(leaf)
-        items = job.tree.items[path]
-        starts.append(path[np.where(items < 0, (-1 - items) % SOURCE_ROWS, SOURCE_ROWS).argmin()])
-    return [starts[full] for full, _ in job.branches]
+class Packer:
+    """Packs batches of the jobs that one plan was made for."""
 
+    def __init__(self, checked: CheckedRequests, plan: Plan, sampler: Sampler, jobs: Sequence[Job]) -> None:
+        self._checked, self._recipes, self._processor = checked, checked.recipes, checked.processor
+        self._plan, self._shape, self._sampler = plan, plan.shape, sampler
+        self._size = plan.batch * plan.shards
+        remembering = [rule for rule in plan.shape.answers if self._recipes.rules[rule].history]
+        asked = ((job, each) for job in jobs for rule in remembering for each in job.generations.get(rule, ()))
+        longest = max((len(self._prompt_ids(*pair)) for pair in asked), default=1)
+        self._prompt_room = DEPTH_STEP * bucket(-(-longest // DEPTH_STEP))
 
-def _connector_ids(maker: JobMaker, jobs: Sequence[Job], images: int) -> np.ndarray | None:
-    if not maker.reads_prompt:
-        return None
-    ids = [[maker.processor.connector_ids(prompt) for prompt in job.prompts] for job in jobs]
-    longest = max(len(prompt) for prompts in ids for prompt in prompts)
-    shape = bucket(max(map(len, ids))), longest + -longest % CONNECTOR_STEP
-    return _stack([_stack(prompts, shape, np.int32, -1) for prompts in ids], (images, *shape), np.int32, -1)
-
-
-def make_batch(
-    maker: JobMaker,
-    settings: Settings,
-    plan: Plan,
-    jobs: Sequence[Job],
-    seen: Sequence[tuple[np.ndarray, str]],
-    probed: bool,
-) -> Batch:
-    """Job i goes to device i % shards, so that a batch that is not full spreads over all of them."""
-    images, tokens = plan.batch * plan.shards, fine_bucket(max(len(job.tree.items) for job in jobs))
-    tiles, digests = zip(*seen, strict=True)
-
-    def by_row(value: Any, dtype: Any, *tail: int) -> np.ndarray:
-        values = [[value(row, digest) for row in job.rows] for job, digest in zip(jobs, digests, strict=True)]
-        return _stack(values, (images, plan.rows, *tail), dtype)
-
-    def by_token(name: str) -> np.ndarray:
-        return _stack([getattr(job.tree, name) for job in jobs], (images, tokens), np.int32)
-
-    decodings = by_row(lambda row, _: row.decoding, np.int32)
-    params: Any = (
-        jax.tree.map(lambda column: column[decodings], settings),
-        by_row(
-            lambda row, digest: random_key(int(maker.decodings[row.decoding].seed), digest, row.prompt), np.uint32, 2
-        ),
-        by_row(lambda row, _: row.limit, np.int32),
-        by_row(lambda row, _: row.fixed_length, bool),
-        _stack([_image_starts(maker, job) for job in jobs] if probed else [], (images, plan.rows), np.int32),
-    )
-    source_keys = {
-        number: _stack(
-            [random_key(int(maker.sources[number].seed), digest) for digest in digests], (images, 2), np.uint32
+    def pack(self, jobs: Sequence[Job], pictures: Sequence[Sequence[LoadedPicture]]) -> Batch:
+        leaf, edit, context = np.moveaxis(self._branches(jobs), -1, 0)
+        hooked, earlier = bool(self._sampler.hooks), [job.earlier for job in jobs if job.earlier]
+        digests = ["".join(picture.digest for picture in loaded) for loaded in pictures]
+        batch = Batch(
+            pictures=[self._pictures(jobs, column) for column in zip(*pictures, strict=True)],
+            connector_ids=self._connector_ids(jobs) if self._processor.reads_prompt else None,
+            tree=self._trees([job.prompts for job in jobs], self._shape.leaves),
+            earlier=self._trees(earlier, bucket(max(len(tree.leaves) for tree in earlier))) if earlier else None,
+            readers={kind: self._readers(jobs, kind) for kind in self._shape.contexts},
+            answers=tuple(self._answers(jobs, digests, rule) for rule in self._shape.answers),
+            given=tuple(self._by_answer(jobs, rule, lambda _, each: each.given or 0) for rule in self._shape.answers),
+            leaf=leaf,
+            edit=edit if hooked else None,
+            context=context if hooked else None,
+            image_keys=self._image_tokens([job.prompts for job in jobs], self._shape.tokens) if hooked else None,
         )
-        for number in sorted(set().union(*(job.sources for job in jobs)))
-    }
-    pixels = _stack(tiles, (images, max(map(len, tiles)), *tiles[0].shape[1:]), np.uint8)
-    arrays: Any = (
-        list(pixels.swapaxes(0, 1)),
-        source_keys,
-        _connector_ids(maker, jobs, images),
-        by_token("items"),
-        by_token("positions"),
-        by_token("ends"),
-        _stack([job.leaves for job in jobs], (images, plan.leaves), np.int32),
-        _stack([job.branches for job in jobs], (images, plan.rows, 2), np.int32),
-        by_row(lambda row, _: len(row.tokens), np.int32),
-        by_row(lambda *_: True, bool),
-        SamplingParams(*params),
-    )
-    dealt = np.argsort(plan.places(images))
-    return jax.tree.map(lambda array: array[dealt], Batch(*arrays))
+        dealt = np.argsort(self._plan.places(self._size))
+        return jax.tree.map(lambda array: array[dealt], batch)
+
+    def _pictures(self, jobs: Sequence[Job], loaded: Sequence[LoadedPicture]) -> PictureBatch:
+        tiles, keys = [picture.tiles for picture in loaded], {}
+        for number in sorted(set().union(*(job.sources for job in jobs))):
+            seed = int(self._recipes.sources[number].seed)
+            keys[number] = padded([random_key(seed, picture.digest) for picture in loaded], (self._size, 2), np.uint32)
+        pixels = padded(tiles, (self._size, max(map(len, tiles)), *tiles[0].shape[1:]), np.uint8)
+        return PictureBatch(list(pixels.swapaxes(0, 1)), keys)
+
+    def _connector_ids(self, jobs: Sequence[Job]) -> np.ndarray:
+        ids = [list(map(self._checked.connector_ids, job.questions)) for job in jobs]
+        longest = max(len(question) for questions in ids for question in questions)
+        shape = bucket(max(map(len, ids))), longest + -longest % CONNECTOR_STEP
+        return padded([padded(questions, shape, fill=-1) for questions in ids], (self._size, *shape), fill=-1)
+
+    def _image_tokens(self, trees: Sequence[PromptTree], tokens: int) -> Any:
+        rows = padded([tree.image_tokens() for tree in trees], (self._size, tokens), fill=-1)
+        # Where features depend on the question, their rows come question by question.
+        return np.where(rows < 0, -1, rows % self._processor.tokens_per_tile) if self._processor.reads_prompt else rows
+
+    def _trees(self, trees: Sequence[PromptTree], leaves: int) -> TreeBatch:
+        tokens = fine_bucket(max(tree.size for tree in trees))
+        shape, hooks = (self._size, tokens), frozenset().union(*(tree.hooks for tree in trees))
+        depth = DEPTH_STEP * (1 + max(int(each.tree.positions.max()) for each in trees) // DEPTH_STEP)
+        marks: tuple = ()
+        if hooks:
+            edits = padded([tree.edits for tree in trees], (*shape, 2))
+            marks = edits[..., 0], edits[..., 1], self._image_tokens(trees, tokens)
+        return TreeBatch(
+            items=padded([each.tree.items for each in trees], shape),
+            positions=padded([each.tree.positions for each in trees], shape),
+            ends=padded([each.tree.ends for each in trees], shape),
+            leaves=padded([each.leaves for each in trees], (self._size, leaves)),
+            marks=marks,
+            # A tree that is nearly all one path gains nothing from its depth, and would compile anew for each.
+            depth=depth if depth + 2 * DEPTH_STEP < tokens else tokens,
+            hooks=hooks,
+        )
+
+    def _readers(self, jobs: Sequence[Job], kind: int) -> Readers:
+        rows, leaves, starts = [], [], []
+        for job in jobs:
+            assert job.earlier
+            rows.append([reader.edit % EDIT_ROWS for reader in job.readers[kind]])
+            leaves.append([job.earlier.leaf_of[reader.sequences] for reader in job.readers[kind]])
+            starts.append([list(map(job.earlier.image_start, read)) for read in leaves[-1]])
+        shape = self._size, self._shape.contexts[kind], len(leaves[0][0])
+        return Readers(padded(rows, shape[:2]), padded(leaves, shape), padded(starts, shape))
+
+    def _branches(self, jobs: Sequence[Job]) -> np.ndarray:
+        """[B, M, 3], rule after rule."""
+        parts = []
+        for number, count in self._shape.answers.items():
+            rule = self._recipes.rules[number]
+            tables = [job.branches.get(number, ()) for job in jobs]
+            parts.append(padded(tables, (self._size, count, rule.beams, rule.branches, 3)).reshape(self._size, -1, 3))
+        return np.concatenate(parts, axis=1)
+
+    def _by_answer(
+        self, jobs: Sequence[Job], rule: int, value: Callable[[int, Generation], Any], *tail: int, **options: Any
+    ) -> Any:
+        """[B, A, *tail], from `value(the job's place, generation)`."""
+        values = [[value(place, each) for each in job.generations.get(rule, ())] for place, job in enumerate(jobs)]
+        return padded(values, (self._size, self._shape.answers[rule], *tail), **options)
+
+    def _prompt_ids(self, job: Job, generation: Generation) -> list[int]:
+        return self._checked.prompt_ids(job.group.layouts, generation.prompt, generation.decoding)
+
+    def _answers(self, jobs: Sequence[Job], digests: Sequence[str], number: int) -> Answers:
+        rule, processor = self._recipes.rules[number], self._processor
+
+        def column(value: Callable[[Generation], Any], *tail: int, **options: Any) -> Any:
+            return self._by_answer(jobs, number, lambda _, each: value(each), *tail, **options)
+
+        def by_beam(value: Callable[[Any], Any], *tail: int, **options: Any) -> Any:
+            return column(lambda each: list(map(value, each.beams)), rule.beams, *tail, **options)
+
+        def key(place: int, each: Generation) -> np.ndarray:
+            text = plain_text(each.prompt)
+            prompt = [tuple(turn) for turn in each.prompt] if text is None else text
+            return random_key(int(self._checked.decodings[each.decoding].seed), digests[place], prompt)
+
+        def prompt_ids(place: int, each: Generation) -> np.ndarray:
+            return padded([self._prompt_ids(jobs[place], each)], (1, self._prompt_room), fill=-1)[0]
+
+        image_starts = None
+        if self._sampler.watched:
+            full_leaves = [job.branches[number][:, 0, 0, 0] if number in job.branches else () for job in jobs]
+            starts = [list(map(job.prompts.image_start, leaves)) for job, leaves in zip(jobs, full_leaves, strict=True)]
+            image_starts = padded(starts, (self._size, self._shape.answers[number]))
+        params = SamplingParams(
+            setting=column(lambda each: self._recipes[each.decoding].setting),
+            key=self._by_answer(jobs, number, key, 2, dtype=np.uint32),
+            limit=column(lambda each: each.limit),
+            fixed_length=column(lambda each: each.fixed_length, dtype=bool),
+            image_start=image_starts,
+            prompt=self._by_answer(jobs, number, prompt_ids, self._prompt_room) if rule.history else None,
+        )
+
+        live = by_beam(lambda beam: beam.total > -np.inf, dtype=bool)
+        progress = Progress(live, np.zeros(live.shape, np.int32), column(lambda each: each.length))  # type: ignore[arg-type]
+        if rule.history:
+            room = rule.beams, rule.history
+            answers = column(lambda each: padded([beam.tokens for beam in each.beams], room, fill=-1), *room, fill=-1)
+            progress = progress._replace(answer=answers)
+        if rule.stop:
+            table = stop_table(processor.tokenizer, rule.stop, processor.decoder.vocab_size)
+            progress = progress._replace(stop_state=by_beam(lambda beam: stop_state(table, beam.tokens)))
+        if rule.beams > 1:
+            floats = {"dtype": np.float32, "fill": -np.inf}
+            finished = column(lambda each: each.finished or [-np.inf] * rule.beams, rule.beams, **floats)
+            progress = progress._replace(totals=by_beam(lambda beam: beam.total, **floats), finished=finished)
+        return Answers(params, progress)

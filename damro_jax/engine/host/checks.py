@@ -1,88 +1,127 @@
-"""Refusing bad requests before any weights are loaded."""
+"""Refusing bad requests before any weights are loaded, and keeping what that worked out."""
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 from os import PathLike, fspath
 from os.path import realpath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
+import numpy as np
 
-from damro_jax.families.processor import Processor
-from damro_jax.inputs.pictures import image_size, picture_name
+from damro_jax.engine.host.recipes import Branch, Recipes
+from damro_jax.families.processor import Layout, Processor
+from damro_jax.inputs.messages import (
+    MAX_PICTURES,
+    Conversation,
+    Turn,
+    as_messages,
+    last_question,
+    read_messages,
+    single_turn,
+)
+from damro_jax.inputs.pictures import as_picture, image_size, picture_name
 from damro_jax.inputs.requests import Picture, Request
-from damro_jax.inputs.settings import require
-from damro_jax.methods import Decoding, Edited, NoImage, Outliers, View, WholeImage
-from damro_jax.methods.identity import Shapes, rule_key, view_key
+from damro_jax.methods import Decoding
+from damro_jax.methods.branches import blaming
 from damro_jax.support.errors import DamroError
 
-Layout = tuple[int, ...]
+
+class PictureGroup(NamedTuple):
+    """The requests that are about the same pictures."""
+
+    pictures: tuple[Picture, ...]
+    layouts: tuple[Layout, ...]
+    prompts: dict[Conversation, list[int]]
+    """Each distinct prompt, and the requests that ask it."""
 
 
-class CheckedRequests(NamedTuple):
-    """Requests that this processor can answer under these decodings."""
+class CheckedRequests:
+    """Requests that this processor can answer under these decodings. Each prompt is tokenised here, once."""
 
-    processor: Processor
-    decodings: list[Decoding]
-    pictures: list[tuple[Picture, Layout, dict[str, list[int]]]]
-    """Each distinct picture with its layout and its prompts, as `group_by_picture` gives them."""
+    def __init__(self, processor: Processor, requests: Sequence[Request], decodings: Sequence[Decoding]) -> None:
+        self.processor, self.decodings, self.recipes = processor, decodings, Recipes(processor, decodings)
+        self.worded, self.items = cache(self._worded), cache(self._items)
+        self._template, self.connector_ids = cache(processor.template), cache(processor.connector_ids)
+        self.groups = self._group(requests)
+        passes = {(each.wording, each.shown): each for recipe in self.recipes for each in self.recipes.passes(recipe)}
+        checked = set()
+        for group in self.groups:
+            for prompt in group.prompts:
+                if (prompt, group.layouts) not in checked:
+                    checked.add((prompt, group.layouts))
+                    for branch in passes.values():
+                        self._check_length(prompt, group, branch)
 
+    def _group(self, requests: Sequence[Request]) -> list[PictureGroup]:
+        groups: dict[Hashable, PictureGroup] = {}
+        known: dict[Hashable, tuple[Picture, Layout]] = {}
+        resolve, plain = cache(realpath), cache(single_turn)
 
-def views_of(decoding: Decoding) -> tuple[View, View]:
-    """A method without a negative branch names the full one twice, and the two share all their work."""
-    full = decoding.method.full()
-    return full, decoding.method.negative() or full
+        def key_of(picture: Any) -> Hashable:
+            is_path = isinstance(picture, str | PathLike)
+            key = resolve(fspath(picture)) if is_path else picture if isinstance(picture, bytes) else id(picture)
+            if key not in known:
+                picture = as_picture(picture)
+                known[key] = picture, self.processor.layout(image_size(picture))
+            return key
 
-
-def shapes_of(processor: Processor) -> Shapes:
-    return Shapes(processor.decoder.vocab_size, processor.side, processor.grid**2)
-
-
-def tokens_shown(view: View) -> int | None:
-    return view.count if isinstance(view, Outliers) else 0 if isinstance(view, NoImage) else None
-
-
-def group_by_picture(requests: Sequence[Request]) -> list[tuple[Picture, dict[str, list[int]]]]:
-    """For each distinct picture, its distinct prompts, and the requests that ask each."""
-    groups: dict[Hashable, tuple[Picture, dict[str, list[int]]]] = {}
-    resolved: dict[str, str] = {}
-    for index, (picture, prompt) in enumerate(requests):
-        key: Hashable = id(picture)
-        if isinstance(picture, str | PathLike):
-            path = fspath(picture)
-            key = resolved.get(path) or resolved.setdefault(path, realpath(path))
-        if not isinstance(prompt, str):
-            raise DamroError(f"a prompt must be a string, not {type(prompt).__name__}")
-        groups.setdefault(key, (picture, {}))[1].setdefault(prompt, []).append(index)
-    return list(groups.values())
-
-
-def check_requests(processor: Processor, requests: Sequence[Request], decodings: Sequence[Decoding]) -> CheckedRequests:
-    views = [view for decoding in decodings for view in views_of(decoding)]
-    for view in views:
-        if not isinstance(view, WholeImage | NoImage | Outliers | Edited):
-            raise DamroError(f"a branch must see a WholeImage, NoImage, Outliers or Edited view, not {view!r}")
-        if isinstance(view, Outliers):
-            require("outliers", view.count or 0, 1, processor.grid**2, whole=True)
-    shapes = shapes_of(processor)
-    for decoding in {jax.tree.structure(each.method): each for each in decodings}.values():
-        rule_key(decoding.method, shapes)
-        for view in views_of(decoding):
-            view_key(view, shapes)
-    shown, context = {tokens_shown(view) for view in views}, processor.decoder.max_position_embeddings
-    groups, checked = [], set()
-    for picture, prompts in group_by_picture(requests):
-        layout = processor.layout(image_size(picture))
-        groups.append((picture, layout, prompts))
-        for prompt in prompts:
-            if (prompt, layout) in checked:
-                continue
-            checked.add((prompt, layout))
-            cleaned = processor.clean(prompt)
-            length = max((len(processor.items(cleaned, layout, count)) for count in shown), default=0)
-            if length >= context:
-                raise DamroError(
-                    f"the prompt {cleaned[:40]!r} with {picture_name(picture)} takes {length:,} tokens, "
-                    f"past the model's context of {context:,}"
+        for index, (image, prompt) in enumerate(requests):
+            keys = tuple(map(key_of, image)) if isinstance(image, tuple) else (key_of(image),)
+            if isinstance(prompt, str):
+                prompt = plain(prompt, len(keys))
+            elif not (isinstance(prompt, tuple) and prompt and isinstance(prompt[0], Turn)):
+                raise DamroError(f"a prompt must be a string, not {type(prompt).__name__}")
+            if keys not in groups:
+                if len(keys) > MAX_PICTURES:
+                    raise DamroError(f"{len(keys)} pictures are past the limit of {MAX_PICTURES} in one conversation")
+                groups[keys] = PictureGroup(
+                    tuple(known[key][0] for key in keys), tuple(known[key][1] for key in keys), {}
                 )
-            processor.connector_ids(cleaned)
-    return CheckedRequests(processor, list(decodings), groups)
+            groups[keys].prompts.setdefault(prompt, []).append(index)
+        return list(groups.values())
+
+    def _worded(self, prompt: Conversation, wording: int) -> tuple[Conversation, str]:
+        """The conversation that a branch reads, and the question that the connector reads for it."""
+        if (rewriter := self.recipes.wordings[wording]) is None:
+            return prompt, last_question(prompt)
+        view, decoding = rewriter
+        offered = [part for turn in prompt for part in turn.parts if isinstance(part, int)]
+        with blaming(decoding.method):
+            try:
+                numbers, turns = read_messages(view.rewrite(as_messages(prompt)))
+            except DamroError as error:
+                raise DamroError(f"what {type(view).__name__}.rewrite returned: {error}") from None
+            if not all(isinstance(number, int) and number in offered for number in numbers):
+                raise DamroError(
+                    f"{type(view).__name__}.rewrite may only keep, move or drop the pictures that it is given"
+                )
+            if not isinstance(question := view.rewrite_query(last_question(turns)), str):
+                raise DamroError(f"{type(view).__name__}.rewrite_query must return text")
+        renumbered = (
+            Turn(role, tuple(p if isinstance(p, str) else numbers[p] for p in parts)) for role, parts in turns
+        )
+        return tuple(renumbered), question
+
+    def _items(self, prompt: Conversation, layouts: tuple[Layout, ...], wording: int, shown: int | None) -> np.ndarray:
+        conversation, _ = self.worded(prompt, wording)
+        self.processor.check_text(conversation)
+        return self.processor.with_pictures(self._template(conversation), layouts, shown)
+
+    def prompt_ids(self, layouts: tuple[Layout, ...], prompt: Conversation, decoding: int) -> list[int]:
+        """The full branch's, with the image token once for each run of image features."""
+        full = self.recipes[decoding].branches[0]
+        return self.processor.ids_of(self.items(prompt, layouts, full.wording, full.shown))
+
+    def text_length(self, prompt: Conversation) -> int:
+        """Its tokens, without those that every prompt has."""
+        return len(self._template(prompt)) - len(self._template(single_turn("")))
+
+    def _check_length(self, prompt: Conversation, group: PictureGroup, branch: Branch) -> None:
+        length = len(self.items(prompt, group.layouts, branch.wording, branch.shown))
+        if length >= (context := self.processor.decoder.max_position_embeddings):
+            pictures = "".join(f" with {picture_name(picture)}" for picture in group.pictures[:1])
+            raise DamroError(
+                f"the prompt {last_question(prompt)[:40]!r}{pictures} takes {length:,} tokens, "
+                f"past the model's context of {context:,}"
+            )
+        self.connector_ids(self.worded(prompt, branch.wording)[1])

@@ -1,150 +1,247 @@
-"""Turning requests into jobs: one image, the tree of its prompts, and the answers to grow from it."""
+"""Turning requests into jobs: a picture, the tree of its prompts, and the answers to grow from it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from damro_jax.engine.device.prefill import SOURCE_ROWS, Source
-from damro_jax.engine.host.checks import CheckedRequests, Layout, shapes_of, tokens_shown, views_of
-from damro_jax.engine.host.tree import Tree, merge
-from damro_jax.inputs.requests import Picture, StopReason
-from damro_jax.methods import Method, NoImage, View
-from damro_jax.methods.identity import Keyed, view_key
+from damro_jax.engine.host.checks import CheckedRequests, PictureGroup
+from damro_jax.engine.host.recipes import Branch
+from damro_jax.engine.host.tree_builder import PromptTree, TreeBuilder
+from damro_jax.families.processor import Layout
+from damro_jax.inputs.messages import Conversation
+from damro_jax.inputs.requests import StopReason
+from damro_jax.support.errors import DamroError
 
-# An image with more than this is split into several jobs, so that one job's memory has a bound.
+# A picture with more than this is split into several jobs, so that one job's memory has a bound.
 MAX_PROMPT_TOKENS = 2048
 MAX_SHORT_ROWS = 512
 MAX_LONG_ROWS = 16
+# Likewise for the copies of the whole picture that branches need: these many tokens, or three copies.
+MAX_COPIED_TOKENS = 4096
+LEAST_COPIES = 3
+
+
+class Beam(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    total: float = 0.0
+    """In a search: the summed log-probability, or -inf where the beam is not in use."""
 
 
 @dataclass(slots=True)
-class Row:
+class Generation:
     """One answer in the making."""
 
-    prompt: str
+    prompt: Conversation
     decoding: int
-    method: Method
     requests: list[int]
     limit: int
     fixed_length: bool
     cut_by_context: bool
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    beams: list[Beam]
+    """A sampled answer has one."""
+    given: int | None = None
+    """A token to score at the next step."""
+    given_logprob: float | None = None
+    best: tuple[Beam, StopReason] | None = None
+    """In a search: the best beam that has ended."""
+    finished: Sequence[float] = ()
     observed: list[dict[str, np.ndarray]] = field(default_factory=list)
     yes_no: tuple[float, float] = (0.0, 0.0)
     stop_reason: StopReason | None = None
 
+    @property
+    def length(self) -> int:
+        return len(self.beams[0].tokens)
+
+
+class Reader(NamedTuple):
+    """An edit on one prompt, and the sequences of the earlier pass that it is prepared from."""
+
+    edit: int
+    sequences: list[int]
+
 
 @dataclass
 class Job:
-    picture: Picture
-    layout: Layout
-    rows: list[Row]
-    prompts: list[str]
-    tree: Tree
-    leaves: np.ndarray
-    """The distinct last tokens of the rows' branches."""
-    branches: np.ndarray
-    """[rows, 2]: which of the leaves the full and the negative branch go on from."""
+    group: PictureGroup
+    generations: dict[int, list[Generation]]
+    """By rule."""
+    prompts: PromptTree
+    branches: dict[int, np.ndarray]
+    """By rule, [answers, beams, branches, 3]: the leaf that each goes on from, its edit and its context."""
+    earlier: PromptTree | None
+    readers: dict[int, list[Reader]]
+    """By kind of hook. A context is a place in one of these lists."""
+    questions: list[str]
+    """What the connector reads."""
     sources: set[int]
-    """Those that the rows' views draw on."""
 
     @property
-    def depth(self) -> int:
-        return int(self.tree.positions.max()) + 1
+    def everyone(self) -> list[Generation]:
+        return [each for generations in self.generations.values() for each in generations]
 
-    @property
+    @cached_property
     def branch_count(self) -> int:
-        return len(self.rows) + int((self.branches[:, 0] != self.branches[:, 1]).sum())
+        return sum(each[..., 0].size for each in self.branches.values())
 
 
 class JobMaker:
-    def __init__(self, checked: CheckedRequests, reads_prompt: bool) -> None:
-        self.processor, self.decodings, self._pictures = checked
-        self.reads_prompt = reads_prompt
-        self.sources: list[Source] = []
-        # For each decoding and branch: the number of its source, if it has one, and the tokens shown.
-        self.views = [[self._register(view, each.seed) for view in views_of(each)] for each in self.decodings]
-        self._sequences: dict[tuple[str, Layout, int | None], np.ndarray] = {}
-
-    def _register(self, view: View, seed: int) -> tuple[int | None, int | None]:
-        if isinstance(view, NoImage):
-            return None, 0
-        key = view_key(view, shapes_of(self.processor)), tokens_shown(view) if self.reads_prompt else None
-        source = Source(Keyed(view, key), seed if view.seeded else 0)
-        if source not in self.sources:
-            self.sources.append(source)
-        return self.sources.index(source), tokens_shown(view)
-
-    def _items(self, prompt: str, layout: Layout, shown: int | None) -> np.ndarray:
-        if (key := (prompt, layout, shown)) not in self._sequences:
-            self._sequences[key] = np.array(self.processor.items(*key), np.int32)
-        return self._sequences[key]
-
-    def job(self, picture: Picture, layout: Layout, rows: list[Row]) -> Job:
-        """Rows that already have tokens go on from them."""
-        prompts = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
-        keys = [(row.prompt, view, tuple(row.tokens)) for row in rows for view in self.views[row.decoding]]
-        distinct = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-        sequences = []
-        for prompt, (source, shown), tokens in distinct:
-            items = self._items(prompt, layout, shown)
-            offset = (source or 0) * SOURCE_ROWS + self.reads_prompt * prompts[prompt] * self.processor.tokens_per_tile
-            sequences.append(np.concatenate([items - offset * (items < 0), np.array(tokens, np.int32)], dtype=np.int32))
-        tree = merge(sequences)
-        leaves, leaf_of = np.unique(tree.leaves, return_inverse=True)
-        branches = leaf_of[[distinct[key] for key in keys]].reshape(-1, 2)
-        sources = {source for _, (source, _), _ in distinct if source is not None}
-        return Job(picture, layout, rows, list(prompts), tree, leaves, branches, sources)
-
-    def _split(self, rows: list[Row], layout: Layout, most_rows: int) -> Iterator[list[Row]]:
-        part: list[Row] = []
-        tokens, last_prompt = 0, None
-        for row in rows:
-            own = 0
-            if row.prompt != last_prompt:
-                own = len(self._items(row.prompt, layout, 0)) - len(self._items("", layout, 0))
-            if part and (len(part) == most_rows or tokens + own > MAX_PROMPT_TOKENS >= own):
-                yield part
-                part, tokens = [], 0
-            part.append(row)
-            tokens, last_prompt = tokens + own, row.prompt
-        if part:
-            yield part
-
-    def _row(self, prompt: str, layout: Layout, decoding: int, requests: list[int], length: int | None) -> Row:
-        longest = max(len(self._items(prompt, layout, shown)) for _, shown in self.views[decoding])
-        room = self.processor.decoder.max_position_embeddings - longest
-        most = self.decodings[decoding].max_new_tokens
-        limit = most if length is None else min(most, length)
-        return Row(
-            prompt,
-            decoding,
-            self.decodings[decoding].method,
-            requests,
-            min(limit, room),
-            length is not None,
-            room < limit,
-        )
+    def __init__(self, checked: CheckedRequests) -> None:
+        self.checked, self.recipes = checked, checked.recipes
+        self._room = cache(self._room_for_answer)
+        self._copies = [self._copies_of(recipe.branches) for recipe in self.recipes]
 
     def jobs(
         self,
         wanted: Collection[tuple[int, int]] | None,
         lengths: Sequence[int] | None,
+        given: Sequence[tuple[int, ...]] | None,
         short: bool,
     ) -> list[Job]:
         jobs = []
-        for picture, layout, prompts in self._pictures:
-            asked: dict[tuple[str, int, int | None], list[int]] = {}
-            for prompt, indices in prompts.items():
-                cleaned = self.processor.clean(prompt)
-                for decoding in range(len(self.decodings)):
+        for group in self.checked.groups:
+            asked: dict[tuple[Conversation, int, int | None, tuple[int, ...]], list[int]] = {}
+            for prompt, indices in group.prompts.items():
+                for decoding in range(len(self.recipes)):
                     for index in indices:
                         if wanted is None or (index, decoding) in wanted:
-                            length = None if lengths is None else lengths[index]
-                            asked.setdefault((cleaned, decoding, length), []).append(index)
-            rows = [self._row(text, layout, way, indices, length) for (text, way, length), indices in asked.items()]
-            parts = self._split(rows, layout, MAX_SHORT_ROWS if short else MAX_LONG_ROWS)
-            jobs += [self.job(picture, layout, part) for part in parts]
+                            key = (
+                                prompt,
+                                decoding,
+                                None if lengths is None else lengths[index],
+                                given[index] if given else (),
+                            )
+                            asked.setdefault(key, []).append(index)
+            jobs += self.jobs_for(
+                group, [self._generation(group, *key, indices) for key, indices in asked.items()], short
+            )
         return jobs
+
+    def jobs_for(self, group: PictureGroup, generations: list[Generation], short: bool) -> list[Job]:
+        """Generations that already have tokens go on from them."""
+        return [
+            self._job(group, part)
+            for part in self._split(group, generations, MAX_SHORT_ROWS if short else MAX_LONG_ROWS)
+        ]
+
+    def _room_for_answer(self, prompt: Conversation, layouts: tuple[Layout, ...], decoding: int) -> int:
+        branches = self.recipes[decoding].branches
+        longest = max(len(self.checked.items(prompt, layouts, each.wording, each.shown)) for each in branches)
+        return self.checked.processor.decoder.max_position_embeddings - longest
+
+    def _generation(
+        self,
+        group: PictureGroup,
+        prompt: Conversation,
+        number: int,
+        length: int | None,
+        given: tuple[int, ...],
+        requests: list[int],
+    ) -> Generation:
+        decoding, room = self.checked.decodings[number], self._room(prompt, group.layouts, number)
+        if len(given) > room:
+            raise DamroError(f"the prompt leaves room in the model's context for an answer of {room:,} tokens at most")
+        limit = len(given) or (decoding.max_new_tokens if length is None else min(decoding.max_new_tokens, length))
+        beams = [Beam(list(given[:-1]), []), *[Beam([], [], -np.inf)] * (decoding.beams - 1)]
+        return Generation(
+            prompt,
+            number,
+            requests,
+            min(limit, room),
+            length is not None,
+            room < limit,
+            beams,
+            given[-1] if given else None,
+        )
+
+    def _copies_of(self, branches: Sequence[Branch]) -> tuple[set[Hashable], set[Hashable]]:
+        """The copies of the whole picture that these need: those that all prompts share, and those for each prompt."""
+        shared: set[Hashable] = set()
+        own: set[Hashable] = set()
+        for branch in branches:
+            if branch.shown is None:
+                edit = self.recipes.edits.get(branch.edit)
+                if edit and edit.tokens == "all":
+                    (own if edit.reads else shared).add(branch)
+                else:
+                    shared.add(branch._replace(edit=0))
+        return shared, own
+
+    def _bundles(self, most_copies: int) -> list[int]:
+        """A number for each decoding, equal for those whose shared copies fit one job together."""
+        numbers, bundle, held = [], 0, set[Hashable]()
+        for shared, own in self._copies:
+            if held and len(held | shared) > most_copies:
+                bundle, held = bundle + 1, set()
+            held |= shared
+            numbers.append(len(self._copies) if own else bundle)
+        return numbers
+
+    def _split(self, group: PictureGroup, generations: list[Generation], most_rows: int) -> Iterator[list[Generation]]:
+        processor = self.checked.processor
+        picture_tokens = sum(len(processor.picture_items(layout, None)) for layout in group.layouts)
+        most_copies = max(LEAST_COPIES, MAX_COPIED_TOKENS // max(picture_tokens, 1))
+        bundles = self._bundles(most_copies)
+        part: list[Generation] = []
+        rows, text, copies, last_prompt = 0, 0, set[Hashable](), None
+        for generation in sorted(generations, key=lambda each: bundles[each.decoding]):
+            prompt, (shared, own) = generation.prompt, self._copies[generation.decoding]
+            needed = shared | {(branch, prompt) for branch in own} if own else shared
+            more_text = 0 if prompt == last_prompt else self.checked.text_length(prompt)
+            full = (
+                rows + len(generation.beams) > most_rows
+                or text + more_text > MAX_PROMPT_TOKENS >= more_text > 0
+                or len(copies | needed) > max(most_copies, len(copies))
+            )
+            if part and full:
+                yield part
+                part, rows, text, copies = [], 0, 0, set()
+            part.append(generation)
+            rows, text, last_prompt = rows + len(generation.beams), text + more_text, prompt
+            copies |= needed
+        if part:
+            yield part
+
+    def _job(self, group: PictureGroup, generations: list[Generation]) -> Job:
+        questions: dict[str, int] = {}
+        main, earlier = (TreeBuilder(self.checked, group.layouts, questions) for _ in range(2))
+        readers: dict[int, list[Reader]] = {}
+
+        @cache
+        def context_of(prompt: Conversation, number: int) -> int:
+            edit = self.recipes.edits[number]
+            if not edit.reads:
+                return 0
+            listed = readers.setdefault(edit.kind, [])
+            listed.append(Reader(number, [earlier.add(prompt, branch) for branch in edit.reads]))
+            return len(listed) - 1
+
+        def start(prompt: Conversation, branch: Branch, beam: Beam) -> tuple[int, int, int]:
+            context = branch.edit and context_of(prompt, branch.edit)
+            return main.add(prompt, branch, beam.tokens, context), branch.edit, context
+
+        by_rule: dict[int, list[Generation]] = {}
+        starts: dict[int, list] = {}
+        for each in generations:
+            rule, _, branches = self.recipes[each.decoding]
+            by_rule.setdefault(rule, []).append(each)
+            starts.setdefault(rule, []).append(
+                [[start(each.prompt, branch, beam) for branch in branches] for beam in each.beams]
+            )
+        prompts, tables = main.build(), {rule: np.array(listed, np.int32) for rule, listed in starts.items()}
+        for table in tables.values():
+            table[..., 0] = prompts.leaf_of[table[..., 0]]
+        return Job(
+            group,
+            by_rule,
+            prompts,
+            tables,
+            earlier.build() if readers else None,
+            readers,
+            list(questions),
+            main.sources | earlier.sources,
+        )

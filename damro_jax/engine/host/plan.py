@@ -1,49 +1,29 @@
-"""Shapes for a set of jobs. They come from short ladders, so that few programs are ever compiled."""
+"""The memory plan: how many pictures to prefill at once, how many to keep in flight, and how far a cache may grow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from damro_jax.engine.host.jobs import Job
+from damro_jax.engine.host.shapes import FEW_JOBS, JobShape, bucket, bucket_below
 from damro_jax.nn.attention import QUERY_BLOCK
 from damro_jax.nn.config import DecoderConfig, VisionConfig
 from damro_jax.support.errors import DamroError
 
-# Steps that a cache has room for, in the order that it grows. Every rung is another compiled loop, and every unused
-# step is read in vain: many images want close cache_sizes, and a conversation wants few.
+# Steps that a cache has room for, in the order that it grows. Every size is another compiled loop, and every unused
+# step is read in vain: many images want close sizes, and a conversation wants few.
 SHORT_CACHE_SIZES = (8, 32)
 LONG_CACHE_SIZES = (64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
 FEW_LANES_CACHE_SIZES = (256, 1024, 2048, 4096, 8192)
 FEW_LANES = 8
-# So few jobs are worth no compile of their own, and take a coarse size.
-FEW_JOBS = 4
-COARSE_STEP = 128
 # The batch is sized so that answers of this length fit; a longer one moves to a smaller batch if memory is short.
 EXPECTED_STEPS = 256
 # Past this many tokens a step, a device gains nothing from more.
 MOST_LANES = {"cpu": 64, "gpu": 512, "tpu": 512}
 PREFILL_TOKENS = {"cpu": 1, "gpu": 4500, "tpu": 2200}
 MEMORY_SHARE = 0.85
-
-
-def bucket(count: int) -> int:
-    """Round up to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    power = 1 << (count - 1).bit_length()
-    return power * 3 // 4 if power > 2 and count <= power * 3 // 4 else power
-
-
-def bucket_below(count: int) -> int:
-    """Round down on the same ladder, and to a multiple of 8 from 32 on, where every image in flight counts."""
-    if count >= 32:
-        return count - count % 8
-    power = 1 << count.bit_length() - 1
-    return power * 3 // 2 if count >= power * 3 // 2 else power
-
-
-def fine_bucket(tokens: int) -> int:
-    """Round up by 32 tokens, or a sixteenth, at most."""
-    return tokens + -tokens % max(32, (1 << tokens.bit_length() - 1) // 16)
+PREFILL_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -65,39 +45,19 @@ class Hardware:
 class Plan:
     """Counts of images are for each device along the data axis."""
 
+    shape: JobShape
     shards: int
     batch: int
     """Images in a prefill."""
     slots: int
-    tokens: int
-    rows: int
-    leaves: int
-    lanes: int
     cache_sizes: tuple[int, ...]
     """An answer that outgrows the last goes on in a later, smaller batch. Empty if no answer passes one token."""
     wide_cache: bool
     device_bytes: int
 
     def places(self, count: int) -> np.ndarray:
-        """Where in a batch each of its jobs lies."""
+        """Where in a batch each of its jobs lies. Job i goes to device i % shards, so that few jobs still spread."""
         return np.arange(count) % self.shards * self.batch + np.arange(count) // self.shards
-
-
-def group_by_shape(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """Runs of jobs, largest first, that can share a pool without much padding."""
-    by_width: list[list[Job]] = []
-    for job in sorted(jobs, key=lambda job: -job.branch_count):
-        if not by_width or 3 * job.branch_count < by_width[-1][0].branch_count:
-            by_width.append([])
-        by_width[-1].append(job)
-    for wide in by_width:
-        run: list[Job] = []
-        for job in sorted(wide, key=lambda job: -len(job.tree.items)):
-            if run and 2 * len(job.tree.items) + 256 < len(run[0].tree.items):
-                yield run
-                run = []
-            run.append(job)
-        yield run
 
 
 @dataclass(frozen=True)
@@ -107,9 +67,11 @@ class Footprint:
     config: DecoderConfig
     vision: VisionConfig
     hardware: Hardware
-    tokens: int
-    rows: int
-    lanes: int
+    shape: JobShape
+
+    @property
+    def budget(self) -> int:
+        return int(MEMORY_SHARE * self.hardware.free_bytes)
 
     @property
     def _head_shards(self) -> int:
@@ -123,12 +85,14 @@ class Footprint:
 
     @property
     def _sampling(self) -> int:
-        return 4 * self.config.vocab_size * (self.lanes + 4 * self.rows)
+        prepared = sum(self.shape.contexts.values()) * self.config.num_hidden_layers * self.config.hidden_size
+        return 4 * (self.config.vocab_size * (self.shape.lanes + self.shape.logit_rows) + 4 * prepared)
 
     def slot(self, steps: int, wide: bool) -> int:
         # Two layers more, for the one that is being replaced while the ring grows.
         cache = self._cache(self.config.num_hidden_layers + 2, 4 if wide else self.hardware.itemsize)
-        return (self.tokens + self.lanes * steps) * (cache + self._scores(self.lanes) + 8 * self.rows) + self._sampling
+        entries = self.shape.tokens + self.shape.lanes * steps
+        return entries * (cache + self._scores(self.shape.lanes) + 4 * self.shape.branches) + self._sampling
 
     @property
     def _encoding(self) -> int:
@@ -139,62 +103,72 @@ class Footprint:
     @property
     def prefill(self) -> int:
         """For each image. One batch is being read while the one before it is written to its slots."""
-        config = self.config
+        config, tokens = self.config, self.shape.tokens
         activations = 16 * (config.hidden_size + config.intermediate_size // self.hardware.model_shards)
         cache = self._cache(2 * config.num_hidden_layers, self.hardware.itemsize)
-        reading = self.tokens * (activations + self._scores(QUERY_BLOCK))
-        return self.tokens * cache + max(self._encoding, reading) + self._sampling
+        reading = tokens * (activations + self._scores(QUERY_BLOCK))
+        return tokens * cache + max(self._encoding, reading) + self._sampling
 
 
-def _ladder(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[tuple[int, ...], int]:
-    """The cache_sizes to grow along, and the one that the batch should be sized for."""
-    ladder = (
-        SHORT_CACHE_SIZES if short else FEW_LANES_CACHE_SIZES if len(jobs) * lanes <= FEW_LANES else LONG_CACHE_SIZES
+def _cache_sizes(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[int, ...]:
+    if short:
+        return SHORT_CACHE_SIZES
+    return FEW_LANES_CACHE_SIZES if len(jobs) * lanes <= FEW_LANES else LONG_CACHE_SIZES
+
+
+def _expected_size(jobs: Sequence[Job], sizes: tuple[int, ...]) -> int:
+    """The cache size that the batch should be sized for; 0 if the prefill draws every answer's last token."""
+    steps = max(
+        min(each.limit - each.length - 1, max(EXPECTED_STEPS, 2 * each.length)) for job in jobs for each in job.everyone
     )
-    rows = [row for job in jobs for row in job.rows]
-    expected = max(min(row.limit - len(row.tokens) - 1, max(EXPECTED_STEPS, 2 * len(row.tokens))) for row in rows)
-    return ladder, next((rung for rung in (0, *ladder) if rung >= expected), ladder[-1])
+    return next((size for size in (0, *sizes) if size >= steps), sizes[-1])
 
 
-def make_plan(
-    jobs: Sequence[Job],
-    config: DecoderConfig,
-    vision: VisionConfig,
-    hardware: Hardware,
-    *,
-    short: bool,
-    batch_size: int | None,
-) -> Plan:
-    few = len(jobs) <= FEW_JOBS
-    tokens = fine_bucket(max(len(job.tree.items) for job in jobs))
-    tokens = COARSE_STEP * bucket(-(-tokens // COARSE_STEP)) if few else tokens
-    rows, leaves = bucket(max(len(job.rows) for job in jobs)), bucket(max(len(job.leaves) for job in jobs))
-    # Short answers mostly agree, and so share lanes; long ones soon part.
-    lanes = max(min(job.branch_count, 2 * len(job.leaves)) if short else job.branch_count for job in jobs)
-    lanes = lanes + -lanes % 4 if lanes > 4 else lanes
-    ladder, expected = _ladder(jobs, lanes, short)
-    size, budget = Footprint(config, vision, hardware, tokens, rows, lanes), int(MEMORY_SHARE * hardware.free_bytes)
+def _prefill_batch(footprint: Footprint, most: int) -> int:
+    by_speed = PREFILL_TOKENS[footprint.hardware.platform] // footprint.shape.tokens
+    by_memory = int(PREFILL_SHARE * footprint.budget) // footprint.prefill
+    return bucket_below(max(1, min(by_speed, by_memory, most)))
 
-    share = -(-len(jobs) // hardware.shards)
-    asked = min(-(-batch_size // hardware.shards), bucket(share)) if batch_size else None
-    # A prefill may take a quarter of the memory.
-    limits = PREFILL_TOKENS[hardware.platform] // tokens, share, asked or share, budget // 4 // size.prefill
-    batch = bucket_below(max(1, min(limits)))
-    room, fewest = budget - batch * size.prefill, asked or batch
-    # JAX 0.10's CPU backend rewrites a 16-bit cache at every step. That is a small part of a conversation's step,
-    # but most of a batch's, so a batch spends the memory on float32 if it can. Float16 would be widened anyway.
-    worth_widening = hardware.platform == "cpu" and (not few or hardware.dtype == "float16")
-    wide = worth_widening and fewest * size.slot(expected, True) <= room
-    affordable = [rung for rung in ladder if fewest * size.slot(rung, wide) <= room]
-    if not affordable:
-        need = batch * size.prefill + fewest * size.slot(ladder[0], wide)
-        advice = "lower --batch-size" if asked and asked > 1 else "try --quantize int8, or --mesh to split the model"
-        raise DamroError(
-            f"too little memory: a batch needs {need / 1e9:.1f} GB and {budget / 1e9:.1f} GB is free; {advice}"
-        )
-    slot = size.slot(min(expected, affordable[-1]), wide)
-    most = min(room // slot, max(batch, MOST_LANES[hardware.platform] // lanes))
-    slots = min(asked or bucket_below(most), bucket(share))
-    cache_sizes = tuple(rung for rung in ladder if slots * size.slot(rung, wide) <= room) if expected else ()
-    used = batch * size.prefill + slots * slot
-    return Plan(hardware.shards, min(batch, slots), slots, tokens, rows, leaves, lanes, cache_sizes, wide, used)
+
+def _worth_widening(hardware: Hardware, jobs: int) -> bool:
+    """JAX 0.10's CPU backend rewrites a 16-bit cache at every step.
+
+    That is a small part of a conversation's step, but most of a batch's, so a batch spends the memory on float32 if it
+    can. Float16 would be widened anyway.
+    """
+    return hardware.platform == "cpu" and (jobs > FEW_JOBS or hardware.dtype == "float16")
+
+
+def make_plan(jobs: Sequence[Job], footprint: Footprint, *, short: bool, batch_size: int | None) -> Plan:
+    hardware, lanes = footprint.hardware, footprint.shape.lanes
+    sizes = _cache_sizes(jobs, lanes, short)
+    expected = _expected_size(jobs, sizes)
+    jobs_a_device = -(-len(jobs) // hardware.shards)
+    asked_slots = min(-(-batch_size // hardware.shards), bucket(jobs_a_device)) if batch_size else None
+
+    batch = _prefill_batch(footprint, min(jobs_a_device, asked_slots or jobs_a_device))
+    prefill_bytes = batch * footprint.prefill
+    room = footprint.budget - prefill_bytes
+    fewest_slots = asked_slots or batch
+    wide = _worth_widening(hardware, len(jobs)) and fewest_slots * footprint.slot(expected, True) <= room
+
+    def affordable(slots: int) -> tuple[int, ...]:
+        return tuple(size for size in sizes if slots * footprint.slot(size, wide) <= room)
+
+    if not affordable(fewest_slots):
+        needed = prefill_bytes + fewest_slots * footprint.slot(sizes[0], wide)
+        advice = "lower --batch-size" if (asked_slots or 0) > 1 else "try --quantize int8, or --mesh to split the model"
+        free = footprint.budget / 1e9
+        raise DamroError(f"too little memory: a batch needs {needed / 1e9:.1f} GB and {free:.1f} GB is free; {advice}")
+    slot_bytes = footprint.slot(min(expected, affordable(fewest_slots)[-1]), wide)
+    useful_slots = max(batch, MOST_LANES[hardware.platform] // lanes)
+    slots = asked_slots or min(bucket_below(min(room // slot_bytes, useful_slots)), bucket(jobs_a_device))
+    return Plan(
+        shape=footprint.shape,
+        shards=hardware.shards,
+        batch=min(batch, slots),
+        slots=slots,
+        cache_sizes=affordable(slots) if expected else (),
+        wide_cache=wide,
+        device_bytes=prefill_bytes + slots * slot_bytes,
+    )

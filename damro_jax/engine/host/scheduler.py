@@ -5,166 +5,202 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from damro_jax.engine.device.decode import Log
 from damro_jax.engine.device.pool import Pool
 from damro_jax.engine.device.prefill import Batch, PrefillOutput, prefill
-from damro_jax.engine.device.sampling import Probe, Sampler, settings_table
-from damro_jax.engine.host.batch import load_tiles, make_batch
-from damro_jax.engine.host.checks import shapes_of
+from damro_jax.engine.device.rules import Probe, Sampler, Tables
+from damro_jax.engine.device.vision import encode
+from damro_jax.engine.host.batch import Packer, load_tiles
+from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.engine.host.devices import free_bytes
-from damro_jax.engine.host.jobs import MAX_LONG_ROWS, Job, JobMaker, Row
-from damro_jax.engine.host.plan import Hardware, Plan, group_by_shape, make_plan
-from damro_jax.engine.host.running import RunningJob
+from damro_jax.engine.host.jobs import Generation, Job, JobMaker
+from damro_jax.engine.host.plan import Footprint, Hardware, Plan, make_plan
+from damro_jax.engine.host.recipes import field_table
+from damro_jax.engine.host.running import Results, RunningJob
+from damro_jax.engine.host.shapes import group_by_shape, shape_of
 from damro_jax.engine.host.slots import LOG_STEPS, SHRINK, Slots
+from damro_jax.engine.host.stops import stop_table
 from damro_jax.families import Family
-from damro_jax.inputs.requests import Result
 from damro_jax.nn.sharding import DATA, MODEL, image_sharding
 from damro_jax.support.prefetch import prefetched
-
-Results = Iterator[tuple[int, int, Result]]
 
 IMAGES_AHEAD = 16
 # A stream returns to the host about this often: smooth to read, and rare enough to cost nothing.
 STREAM_SECONDS = 0.1
-DEPTH_STEP = 128
 
 
+@dataclass
 class Scheduler:
-    def __init__(
-        self, network: Family, mesh: Mesh, maker: JobMaker, probe: Probe | None, batch_size: int | None, stream: bool
-    ) -> None:
-        self.network, self.mesh, self.maker, self.batch_size, self.stream = network, mesh, maker, batch_size, stream
-        rules, self.settings = settings_table(maker.decodings, shapes_of(maker.processor))
-        truncates = any(decoding.top_k or decoding.top_p < 1 for decoding in maker.decodings)
-        self.sampler = Sampler(rules, truncates, tuple(maker.processor.end_ids), probe, maker.processor.tokens_per_tile)
-        self.counters: Counter[str] = Counter()
-        self._unread: deque[tuple[list[RunningJob], np.ndarray, PrefillOutput]] = deque()
-        self._touched: list[tuple[RunningJob, Row]] = []
+    network: Family
+    mesh: Mesh
+    checked: CheckedRequests
+    probe: Probe | None
+    batch_size: int | None
+    stream: bool
+    counters: Counter[str] = field(default_factory=Counter)
 
-    def run(self, jobs: list[Job], short: bool) -> Results:
+    def run(self, maker: JobMaker, jobs: list[Job], short: bool) -> Results:
         """Answers that outgrow their pool wait until the rest are done, and then go on together as long ones."""
-        decoder, vision = self.network.decoder, self.network.vision_config.read(self.maker.processor.config)
+        decoder, vision = self.network.decoder, self.network.vision_config.read(self.checked.processor.config)
         dtype = decoder.head.unembedding.dtype.name
         hardware = Hardware(
             jax.default_backend(), self.mesh.shape[DATA], self.mesh.shape[MODEL], free_bytes(self.mesh), dtype
         )
         while jobs:
             outgrown: list[RunningJob] = []
-            for run in group_by_shape(jobs):
-                plan = make_plan(run, decoder.config, vision, hardware, short=short, batch_size=self.batch_size)
+            for group in group_by_shape(jobs):
+                footprint = Footprint(decoder.config, vision, hardware, shape_of(group, maker.recipes.rules, short))
+                plan = make_plan(group, footprint, short=short, batch_size=self.batch_size)
                 self.counters["planned_bytes"] = max(self.counters["planned_bytes"], plan.device_bytes)
-                yield from (
-                    self._decode(run, plan, short, outgrown) if plan.cache_sizes else self._first_tokens_only(run, plan)
-                )
-            short, jobs = False, [job for flight in outgrown for job in self._resumed(flight)]
+                worker = Worker(self, group, plan)
+                yield from worker.decode(short, outgrown) if plan.cache_sizes else worker.first_tokens_only()
+            short = False
+            jobs = [job for each in outgrown for job in maker.jobs_for(each.job.group, each.unfinished, short)]
 
-    def _resumed(self, flight: RunningJob) -> Iterator[Job]:
-        rows = flight.unfinished
-        for start in range(0, len(rows), MAX_LONG_ROWS):
-            yield self.maker.job(flight.job.picture, flight.job.layout, rows[start : start + MAX_LONG_ROWS])
 
-    def _batches(self, jobs: Sequence[Job], plan: Plan) -> Iterator[tuple[Sequence[Job], Batch]]:
-        size = plan.batch * plan.shards
-        sharding = image_sharding(self.mesh)
-        lookers, packer = ThreadPoolExecutor(min(os.cpu_count() or 1, IMAGES_AHEAD)), ThreadPoolExecutor(1)
+class Worker:
+    """Answers a group of jobs that share one plan, and so one set of compiled programs."""
 
-        def pack(part: Sequence[Job], looks: list[Future]) -> tuple[Sequence[Job], Batch]:
-            seen = [look.result() for look in looks]
-            batch = make_batch(self.maker, self.settings, plan, part, seen, self.sampler.probe is not None)
-            return part, jax.device_put(batch, sharding)
+    def __init__(self, scheduler: Scheduler, jobs: Sequence[Job], plan: Plan) -> None:
+        self.network, self.mesh, self.checked = scheduler.network, scheduler.mesh, scheduler.checked
+        self.stream, self.counters, self.jobs, self.plan = scheduler.stream, scheduler.counters, jobs, plan
+        self.sampler, self.tables = self._sampler_and_tables(scheduler.probe)
+        self._prefills = (self._prefill(part, batch) for part, batch in self._batches())
+        self._ready: tuple[Pool, list[RunningJob]] | None = None
+        """Prefilled, and waiting for slots."""
+        self._waiting = len(jobs)
+        self._unread: deque[tuple[list[RunningJob], PrefillOutput]] = deque()
+        self._touched: list[tuple[RunningJob, Generation]] = []
 
-        parts = (jobs[start : start + size] for start in range(0, len(jobs), size))
-        futures = (
-            packer.submit(pack, part, [lookers.submit(load_tiles, self.maker.processor, job.picture) for job in part])
-            for part in parts
-        )
+    def _sampler_and_tables(self, probe: Probe | None) -> tuple[Sampler, Tables]:
+        recipes, processor = self.checked.recipes, self.checked.processor
+        decodings = {each.decoding for job in self.jobs for each in job.everyone}
+        edits = {branch.edit for number in decodings for branch in recipes.passes(recipes[number])}
+        hooks = [recipes.hooks[kind] for kind in sorted({recipes.edits[edit].kind for edit in edits if edit})]
+        rules = tuple(recipes.rules[rule] for rule in self.plan.shape.answers)
+        vocabulary = processor.decoder.vocab_size
+        stops: Any = [stop_table(processor.tokenizer, rule.stop, vocabulary) if rule.stop else None for rule in rules]
+        fields: Any = [field_table(table.views) for table in hooks]
+        tables = Tables(tuple(map(recipes.settings, self.plan.shape.answers)), tuple(stops), tuple(fields))
+        kinds = tuple(table.kind for table in hooks)
+        sampler = Sampler(rules, kinds, tuple(processor.end_ids), probe, processor.tokens_per_tile)
+        return sampler, jax.device_put(tables, NamedSharding(self.mesh, PartitionSpec()))
+
+    def first_tokens_only(self) -> Results:
+        for _ in self._prefills:
+            yield from self._hand_over(unread=1)
+        yield from self._hand_over(unread=0)
+
+    def decode(self, short: bool, outgrown: list[RunningJob]) -> Results:
+        """The device always has a prefill to work on while the host reads and hands over what came before."""
+        slots = Slots(self.plan, self.mesh)
+        steps = 1 if self.stream else LOG_STEPS
+        while self._waiting or slots.live():
+            yield from self._fill(slots)
+            started = time.perf_counter()
+            log = slots.advance(self.network.decoder, self.sampler, self.tables, steps, self._enough_free(slots, short))
+            self._ready = self._ready or next(self._prefills, None)
+            yield from self._hand_over(unread=1 if self._ready else 0)
+            done = self._read_log(slots, log)
+            if self.stream:
+                steps = max(1, int(done * STREAM_SECONDS / (time.perf_counter() - started)))
+            self._resize(slots, short, outgrown)
+        yield from self._hand_over(unread=0)
+
+    def _fill(self, slots: Slots) -> Results:
+        while self._waiting and slots.has_room:
+            self._waiting -= slots.admit(*(self._ready or next(self._prefills)))
+            self._ready = None
+            yield from self._hand_over(unread=0 if self.stream else 1)
+
+    def _enough_free(self, slots: Slots, short: bool) -> int:
+        """The loop returns once this many slots are free: enough for the next batch, or to shrink the pool."""
+        if self._waiting:
+            return self.plan.batch
+        return slots.size if short else slots.size - slots.size // SHRINK
+
+    def _resize(self, slots: Slots, short: bool, outgrown: list[RunningJob]) -> None:
+        if slots.live() and not (self._waiting or short):
+            slots.shrink()
+        if slots.live() and not slots.steps_left:
+            slots.make_room(self._waiting > 0, outgrown)
+
+    def _batches(self) -> Iterator[tuple[Sequence[Job], Batch]]:
+        size, packer = self.plan.batch * self.plan.shards, Packer(self.checked, self.plan, self.sampler, self.jobs)
+        loading, packing = ThreadPoolExecutor(min(os.cpu_count() or 1, IMAGES_AHEAD)), ThreadPoolExecutor(1)
+
+        def load(job: Job) -> list[Future]:
+            return [loading.submit(load_tiles, self.checked.processor, picture) for picture in job.group.pictures]
+
+        def pack(part: Sequence[Job], loads: list[list[Future]]) -> tuple[Sequence[Job], Batch]:
+            batch = packer.pack(part, [[each.result() for each in own] for own in loads])
+            return part, jax.device_put(batch, image_sharding(self.mesh))
+
+        parts = (self.jobs[start : start + size] for start in range(0, len(self.jobs), size))
         try:
+            futures = (packing.submit(pack, part, list(map(load, part))) for part in parts)
             yield from prefetched(futures, max(2, IMAGES_AHEAD // size))
         finally:
             # A stream that is left open gets here as Python exits, when threads can no longer be waited for.
-            lookers.shutdown(wait=False)
-            packer.shutdown(wait=False)
+            loading.shutdown(wait=False)
+            packing.shutdown(wait=False)
 
-    def _prefill(self, jobs: Sequence[Job], batch: Batch, plan: Plan) -> tuple[Pool, list[RunningJob]]:
-        processor = self.maker.processor
-        depth = DEPTH_STEP * -(-max(job.depth for job in jobs) // DEPTH_STEP)
-        # A tree that is nearly all one path gains nothing from its depth, and would compile anew for each.
-        depth = depth if depth + 2 * DEPTH_STEP < batch.items.shape[1] else batch.items.shape[1]
-        yes_no = tuple(map(tuple, processor.yes_no_ids))
+    def _prefill(self, jobs: Sequence[Job], batch: Batch) -> tuple[Pool, list[RunningJob]]:
+        processor, sources = self.checked.processor, self.checked.recipes.sources
         with jax.set_mesh(self.mesh):
-            pool, opening = prefill(
-                self.network, batch, self.maker.sources, self.sampler, processor.normalisation, yes_no, depth
-            )
-        flights = [RunningJob(job) for job in jobs]
-        self._unread.append((flights, plan.places(len(jobs)), opening))
-        self.counters.update(
-            images=len(jobs), prefill_tokens=sum(len(job.tree.items) for job in jobs), prefill_slots=batch.items.size
-        )
-        return pool, flights
+            with jax.profiler.TraceAnnotation("vision"):
+                encoded = encode(self.network, batch.pictures, batch.connector_ids, sources, processor.normalisation)
+            with jax.profiler.TraceAnnotation("prefill"):
+                yes_no = tuple(map(tuple, processor.yes_no_ids))
+                pool, output = prefill(self.network, batch, encoded, self.sampler, self.tables, yes_no)
+        running = [RunningJob(job, self.checked) for job in jobs]
+        self._unread.append((running, output))
+        tokens = sum(job.prompts.size + (job.earlier.size if job.earlier else 0) for job in jobs)
+        room = batch.tree.items.size + (batch.earlier.items.size if batch.earlier else 0)
+        self.counters.update(images=len(jobs), prefill_tokens=tokens, prefill_slots=room)
+        return pool, running
 
-    def _touch(self, flight: RunningJob, rows: list[Row]) -> None:
-        self._touched += [(flight, row) for row in rows if row.stop_reason or self.stream]
+    def _take(self, running: RunningJob, rule: int, draws: object, index: tuple) -> None:
+        touched = running.take(rule, jax.tree.map(lambda x: x[index], draws))
+        self._touched += [
+            (running, each) for each in touched if each.stop_reason or (self.stream and len(each.beams) == 1)
+        ]
 
-    def _read_openings(self, leave: int = 0) -> None:
-        while len(self._unread) > leave:
-            flights, places, opening = self._unread.popleft()
-            draws, yes_no, saliency, orders = jax.device_get(opening)
-            for flight, place in zip(flights, places, strict=True):
-                flight.orders = {source: order[place] for source, order in orders.items()}
-                flight.saliency = saliency[place] if self.sampler.probe else None
-                for row, masses in zip(flight.job.rows, yes_no[place].tolist(), strict=False):
-                    row.yes_no = row.yes_no if row.tokens else tuple(masses)
-                self._touch(flight, flight.take(jax.tree.map(lambda x, place=place: x[place, None], draws)))
+    def _read_prefill(self, batch: list[RunningJob], output: PrefillOutput) -> None:
+        first_tokens, saliency, orders = jax.device_get(output)
+        for running, place in zip(batch, self.plan.places(len(batch)), strict=True):
+            running.orders = {source: [order[place] for order in own] for source, own in orders.items()}
+            running.saliency = saliency[place] if self.sampler.probe and saliency is not None else None
+            for rule, (draws, yes_no, given) in zip(self.plan.shape.answers, first_tokens, strict=True):
+                columns = running.job.generations.get(rule, ()), yes_no[place].tolist(), given[place].tolist()
+                for generation, chances, logprob in zip(*columns, strict=False):
+                    generation.yes_no = generation.yes_no if generation.length else tuple(chances)
+                    generation.given_logprob = None if generation.given is None else logprob
+                self._take(running, rule, draws, np.s_[place, None])
 
     def _read_log(self, slots: Slots, log: Log) -> int:
-        steps, lanes_used, draws = jax.device_get(log)
-        for slot, flight in slots.live():
-            self._touch(flight, flight.take(jax.tree.map(lambda x, slot=slot: x[:steps, slot], draws)))
+        """Waits for the loop, takes its draws, and frees the slots that it finished. Returns how many steps it ran."""
+        steps, lanes_used, by_rule = jax.device_get(log)
+        for slot, running in slots.live():
+            for rule, draws in zip(self.plan.shape.answers, by_rule, strict=True):
+                self._take(running, rule, draws, np.s_[:steps, slot])
         capacity = slots.size * slots.plan.shards * slots.ring.lanes
         self.counters.update(decode_steps=int(steps), decode_tokens=int(lanes_used), decode_slots=int(steps) * capacity)
+        slots.turn(int(steps))
         return int(steps)
 
-    def _results(self) -> Results:
+    def _hand_over(self, unread: int) -> Results:
+        """What has finished. The latest `unread` prefills may still be running, and are not waited for."""
+        while len(self._unread) > unread:
+            self._read_prefill(*self._unread.popleft())
         touched, self._touched = self._touched, []
-        for flight, row in touched:
-            yield from flight.results(row, self.maker)
-
-    def _first_tokens_only(self, jobs: Sequence[Job], plan: Plan) -> Results:
-        for part, batch in self._batches(jobs, plan):
-            self._prefill(part, batch, plan)
-            self._read_openings(leave=1)
-            yield from self._results()
-        self._read_openings()
-        yield from self._results()
-
-    def _decode(self, jobs: Sequence[Job], plan: Plan, short: bool, outgrown: list[RunningJob]) -> Results:
-        """The device always has a prefill to work on while the host reads and hands over what came before."""
-        slots, waiting, ready = Slots(plan, self.mesh), len(jobs), None
-        prefills = (self._prefill(part, batch, plan) for part, batch in self._batches(jobs, plan))
-        steps = 1 if self.stream else LOG_STEPS
-        while waiting or slots.live():
-            while waiting and slots.has_room:
-                waiting -= slots.admit(*(ready or next(prefills)))
-                ready = None
-                self._read_openings(leave=0 if self.stream else 1)
-                yield from self._results()
-            started = time.perf_counter()
-            tail = slots.size if short else slots.size - slots.size // SHRINK
-            log = slots.advance(self.network.decoder, self.sampler, steps, plan.batch if waiting else tail)
-            ready = ready or next(prefills, None)
-            self._read_openings(leave=1 if ready else 0)
-            yield from self._results()
-            done = self._read_log(slots, log)
-            slots.turn(done)
-            if self.stream:
-                steps = max(1, int(done * STREAM_SECONDS / (time.perf_counter() - started)))
-            if not waiting and not short and slots.live():
-                slots.shrink()
-            if slots.live() and not slots.steps_left:
-                slots.make_room(waiting > 0, outgrown)
-        yield from self._results()
+        # A streamed answer may have been touched twice since, and must be handed over once.
+        for running, generation in {id(each): (running, each) for running, each in touched}.values():
+            yield from running.results(generation)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from damro_jax.engine.device import pool as device
 from damro_jax.engine.device.decode import Log, Ring, advance
-from damro_jax.engine.device.sampling import Sampler
+from damro_jax.engine.device.rules import Sampler, Tables
 from damro_jax.engine.host.plan import EXPECTED_STEPS, Plan
 from damro_jax.engine.host.running import RunningJob
 from damro_jax.nn.decoder import Decoder
@@ -25,8 +25,8 @@ SHRINK = 4
 class Slots:
     def __init__(self, plan: Plan, mesh: Mesh) -> None:
         self.plan, self.mesh = plan, mesh
-        self.ring, self.cursor = Ring(plan.tokens, plan.lanes, plan.cache_sizes[0]), 0
-        self.flights: list[list[RunningJob | None]] = [[None] * plan.slots for _ in range(plan.shards)]
+        self.ring, self.cursor = Ring(plan.shape.tokens, plan.shape.lanes, plan.cache_sizes[0]), 0
+        self.occupants: list[list[RunningJob | None]] = [[None] * plan.slots for _ in range(plan.shards)]
         self.pool: device.Pool
 
     def _spread(self, values: ArrayLike) -> jax.Array:
@@ -38,51 +38,51 @@ class Slots:
             yield
 
     def live(self) -> list[tuple[int, RunningJob]]:
-        everyone = (flight for shard in self.flights for flight in shard)
-        return [(slot, flight) for slot, flight in enumerate(everyone) if flight]
+        everyone = (job for shard in self.occupants for job in shard)
+        return [(slot, job) for slot, job in enumerate(everyone) if job]
 
     @property
     def size(self) -> int:
-        return len(self.flights[0])
+        return len(self.occupants[0])
 
     @property
     def has_room(self) -> bool:
-        return all(shard.count(None) >= self.plan.batch for shard in self.flights)
+        return all(shard.count(None) >= self.plan.batch for shard in self.occupants)
 
     @property
     def steps_left(self) -> int:
         """Before the ring would overwrite the oldest job's first step."""
-        return self.ring.steps - max(flight.age for _, flight in self.live())
+        return self.ring.steps - max(job.age for _, job in self.live())
 
-    def admit(self, batch: device.Pool, flights: list[RunningJob]) -> int:
+    def admit(self, batch: device.Pool, jobs: list[RunningJob]) -> int:
         plan = self.plan
-        targets = [[slot for slot, flight in enumerate(shard) if not flight][: plan.batch] for shard in self.flights]
-        for number, flight in enumerate(flights):
-            self.flights[number % plan.shards][targets[number % plan.shards][number // plan.shards]] = flight
+        targets = [[slot for slot, job in enumerate(shard) if not job][: plan.batch] for shard in self.occupants]
+        for number, job in enumerate(jobs):
+            self.occupants[number % plan.shards][targets[number % plan.shards][number // plan.shards]] = job
         with self._stage("insert"):
             if not hasattr(self, "pool"):
                 self.pool = device.empty_like(batch, self.size * plan.shards, self.ring.end, plan.wide_cache)
             self.pool = device.insert(self.pool, batch, self._spread(targets))
-        return len(flights)
+        return len(jobs)
 
-    def advance(self, decoder: Decoder, sampler: Sampler, steps: int, until_free: int) -> Log:
+    def advance(self, decoder: Decoder, sampler: Sampler, tables: Tables, steps: int, until_free: int) -> Log:
         limits = np.array([self.cursor, min(steps, self.steps_left, LOG_STEPS), until_free], np.int32)
         with self._stage("decode"):
-            self.pool, log = advance(decoder, self.pool, *limits, sampler=sampler, ring=self.ring, log_steps=LOG_STEPS)
+            self.pool, log = advance(
+                decoder, tables, self.pool, *limits, sampler=sampler, ring=self.ring, log_steps=LOG_STEPS
+            )
         return log
 
     def turn(self, steps: int) -> None:
         """Count the steps that were run, and free the slots that they finished."""
         self.cursor = (self.cursor + steps) % self.ring.steps
-        for _, flight in self.live():
-            flight.age += steps
-        self.flights = [
-            [flight if flight and flight.unfinished else None for flight in shard] for shard in self.flights
-        ]
+        for _, job in self.live():
+            job.age += steps
+        self.occupants = [[job if job and job.unfinished else None for job in shard] for shard in self.occupants]
 
     def make_room(self, more_to_come: bool, outgrown: list[RunningJob]) -> None:
         """A longer ring slows every slot, so a rare long answer is set aside for later instead."""
-        larger = next((rung for rung in self.plan.cache_sizes if rung > self.ring.steps), None)
+        larger = next((size for size in self.plan.cache_sizes if size > self.ring.steps), None)
         rare = more_to_come and len(outgrown) < self.size * self.plan.shards // SHRINK
         if larger and (larger <= EXPECTED_STEPS or not rare):
             self._grow(larger)
@@ -100,18 +100,20 @@ class Slots:
         """Give up the jobs that fill the ring."""
         full = np.zeros(self.size * self.plan.shards, bool)
         evicted = []
-        for slot, flight in self.live():
-            if flight.age >= self.ring.steps:
-                full[slot], self.flights[slot // self.size][slot % self.size] = True, None
-                evicted.append(flight)
+        for slot, job in self.live():
+            if job.age >= self.ring.steps:
+                full[slot], self.occupants[slot // self.size][slot % self.size] = True, None
+                evicted.append(job)
         with self._stage("resize"):
-            self.pool = self.pool._replace(rows=device.retire(self.pool.rows, self._spread(full)))
+            self.pool = self.pool._replace(answers=device.retire(self.pool.answers, self._spread(full)))
         return evicted
 
     def shrink(self) -> None:
         size = self.size // SHRINK
-        if size and all(self.size - shard.count(None) <= size for shard in self.flights):
-            kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.flights]
-            self.flights = [[shard[slot] for slot in slots] for shard, slots in zip(self.flights, kept, strict=True)]
+        if size and all(self.size - shard.count(None) <= size for shard in self.occupants):
+            kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.occupants]
+            self.occupants = [
+                [shard[slot] for slot in slots] for shard, slots in zip(self.occupants, kept, strict=True)
+            ]
             with self._stage("resize"):
                 self.pool = device.keep_slots(self.pool, self._spread(kept))

@@ -29,7 +29,7 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
 def merge(sequences: Sequence[np.ndarray]) -> Tree:
     """In sorted order, a sequence shares the most with the one just before it."""
     capacity = sum(map(len, sequences))
-    items, positions, ends = np.empty((3, capacity), np.int32)
+    items, (positions, ends) = np.empty(capacity, sequences[0].dtype), np.empty((2, capacity), np.int32)
     leaves = np.empty(len(sequences), np.int32)
     previous, path, size = np.empty(0, np.int32), np.empty(0, np.intp), 0
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):

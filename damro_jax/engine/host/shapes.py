@@ -1,0 +1,101 @@
+"""The padded sizes of a set of jobs. They come from short ladders, so that few programs are ever compiled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from damro_jax.engine.device.rules import Rule
+from damro_jax.engine.host.jobs import Job
+
+# So few jobs are worth no compile of their own, and take a coarse size.
+FEW_JOBS = 4
+COARSE_STEP = 128
+
+
+def bucket(count: int) -> int:
+    """Round up to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power > 2 and count <= power * 3 // 4 else power
+
+
+def bucket_below(count: int) -> int:
+    """Round down on the same ladder, and to a multiple of 8 from 32 on, where every image in flight counts."""
+    if count >= 32:
+        return count - count % 8
+    power = 1 << count.bit_length() - 1
+    return power * 3 // 2 if count >= power * 3 // 2 else power
+
+
+def fine_bucket(tokens: int) -> int:
+    """Round up by 32 tokens, or a sixteenth, at most."""
+    return tokens + -tokens % max(32, (1 << tokens.bit_length() - 1) // 16)
+
+
+def group_by_shape(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Groups of jobs, largest first, that can share a pool without much padding."""
+
+    def structure(job: Job) -> tuple[int, list[int]]:
+        return len(job.group.pictures), sorted(job.readers)
+
+    by_width: list[list[Job]] = []
+    for _, alike in groupby(sorted(jobs, key=structure), structure):
+        widest = None
+        for job in sorted(alike, key=lambda job: -job.branch_count):
+            if widest is None or 3 * job.branch_count < widest:
+                widest = job.branch_count
+                by_width.append([])
+            by_width[-1].append(job)
+    for wide in by_width:
+        group: list[Job] = []
+        for job in sorted(wide, key=lambda job: -job.prompts.size):
+            if group and 2 * job.prompts.size + 256 < group[0].prompts.size:
+                yield group
+                group = []
+            group.append(job)
+        yield group
+
+
+@dataclass(frozen=True)
+class JobShape:
+    """Sizes that hold any one of the jobs."""
+
+    tokens: int
+    leaves: int
+    lanes: int
+    """Tokens that a slot reads at each step."""
+    answers: dict[int, int]
+    """By rule."""
+    contexts: dict[int, int]
+    """By kind of hook."""
+    branches: int
+    logit_rows: int
+    """Arrays as long as the vocabulary that choosing the tokens holds at once."""
+
+
+def _lanes(job: Job, short: bool) -> int:
+    """Short answers mostly agree, and so share lanes; long ones soon part. The widest answer must always fit."""
+    if not short:
+        return job.branch_count
+    shapes = [table.shape[1:3] for table in job.branches.values()]
+    likely = 2 * len(job.prompts.leaves) * max(beams for beams, _ in shapes)
+    return max(min(job.branch_count, likely), *(beams * branches for beams, branches in shapes))
+
+
+def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool) -> JobShape:
+    tokens = fine_bucket(max(job.prompts.size for job in jobs))
+    if len(jobs) <= FEW_JOBS:
+        tokens = COARSE_STEP * bucket(-(-tokens // COARSE_STEP))
+    lanes = max(_lanes(job, short) for job in jobs)
+    used = sorted({rule for job in jobs for rule in job.generations})
+    answers = {rule: bucket(max(len(job.generations.get(rule, ())) for job in jobs)) for rule in used}
+    beams = {rules[rule]: count * rules[rule].beams for rule, count in answers.items()}
+    early = {rule: sum(bool(readout.depths) for readout in rule.readouts) for rule in beams}
+    return JobShape(
+        tokens=tokens,
+        leaves=bucket(max(len(job.prompts.leaves) for job in jobs)),
+        lanes=lanes + -lanes % 4 if lanes > 4 else lanes,
+        answers=answers,
+        contexts={kind: bucket(max(len(job.readers[kind]) for job in jobs)) for kind in jobs[0].readers},
+        branches=sum(count * rule.branches for rule, count in beams.items()),
+        logit_rows=sum(count * (2 + len(rule.readouts) + 2 * early[rule]) for rule, count in beams.items()),
+    )
