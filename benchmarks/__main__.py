@@ -27,6 +27,7 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     "conversation-cost": ("workloads:conversation_cost",),
     "captions-cost": ("workloads:captions_cost",),
     **{f"{family}-{task}": (f"workloads:{task}", family) for family in FAMILIES for task in ("pope", "conversation")},
+    **{f"qwen2.5-vl-{task}": (f"workloads:{task}", "qwen2.5-vl") for task in ("pope", "captions")},
     "methods": ("workloads:methods",),
     "grid": ("workloads:grid",),
     "scaling": ("workloads:scaling",),
@@ -37,7 +38,7 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     "inspect": ("commands:inspect",),
 }
 # `h100` models all of these, and `h100-NAME` one.
-MODELLED = ("pope", "captions", "conversation", "conversation-int8")
+MODELLED = ("pope", "captions", "conversation", "conversation-int8", "qwen2.5-vl-pope", "qwen2.5-vl-captions")
 
 
 def count(text: str, least: int = 1) -> int:
@@ -50,7 +51,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     parser = Parser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     timed = f"all, or of: {', '.join(WORKLOADS)} (default: the first 3)"
-    modelled = "h100 models the first 4 on an H100, with no GPU, and h100-pope and so on model one"
+    modelled = "h100 models the first 4 and Qwen's on an H100, with no GPU, and h100-pope and so on model one"
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"{timed}. {modelled}")
     add("--layers", type=count, metavar="N", help="decoder layers, with the ViT cut to match (default: 32; 4 on a CPU)")
     add("--images", type=count, metavar="N", help="default: 500; on a CPU, by workload")

@@ -45,10 +45,13 @@ def pope(bench: Bench, family: str = "llava") -> Outcome:
         "llava-next": (3, 2, 12),
         "instructblip": (8, 18, 3),
         "smolvlm": (12, 9, 5),
+        "qwen2.5-vl": (8, 6, None),
     }[family]
     job = questions(bench, family, bench.size("images", cpu=cpu_images, accelerator=500))
     (ours,) = bench.ours(subject, job)
     batched = 18 if bench.on_cpu else 18 * (10 if family == "llava-next" else 40)
+    if family == "qwen2.5-vl" and bench.on_cpu:
+        batched = len(job.requests) // 2  # Its pictures differ in size, so the best baseline answers them all.
     samples = {"released": cpu_sample if bench.on_cpu else 90, "tuned": batched, "cached": 2 * batched}
     baselines = bench.baselines(subject, job, samples)
     is_llava = family == "llava"
@@ -59,18 +62,21 @@ def pope(bench: Bench, family: str = "llava") -> Outcome:
         *bench.efficiency(subject, ours, padding=10 if is_llava else None),
         *bench.speedups(ours, baselines, released=released, tuned=8 if is_llava else None),
     ]
+    if family == "qwen2.5-vl" and len(baselines) == len(samples):
+        figures.append(Figure("against the best", min(each.warm for each in baselines) / ours.warm, "x", at_least=2))
     return Outcome(str(subject), [ours, *baselines], figures)
 
 
-def captions(bench: Bench) -> Outcome:
-    subject, job = bench.subject("llava"), caption_job(bench.scratch, bench.size("images", cpu=16, accelerator=500))
+def captions(bench: Bench, family: str = "llava") -> Outcome:
+    is_llava = family == "llava"
+    subject, job = bench.subject(family), caption_job(bench.scratch, bench.size("images", cpu=16, accelerator=500))
     (ours,) = bench.ours(subject, job)
     baselines = bench.baselines(subject, job, {"released": 2 if bench.on_cpu else 4, "tuned": len(job.requests)})
     figures = [
-        Figure("warm", ours.warm, "s", at_most=bench.on_h100(22)),
+        Figure("warm", ours.warm, "s", at_most=bench.on_h100(22 if is_llava else None)),
         Figure("rate", sum(job.lengths) / ours.warm, "tokens/s"),
         *bench.efficiency(subject, ours),
-        *bench.speedups(ours, baselines, released=5, tuned=2),
+        *bench.speedups(ours, baselines, released=5 if is_llava else None, tuned=2 if is_llava else None),
     ]
     return Outcome(str(subject), [ours, *baselines], figures)
 

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import torch
 from PIL.Image import Image
 
 from convert import converted, source
 from convert.inputs import IMAGE
-from convert.reference import Reference
+from convert.references import open_reference
 from damro_jax import Request
 from damro_jax.checkpoint import Checkpoint
 from damro_jax.engine.device.rules import LogitsProbe
 from damro_jax.engine.device.vision import normalised
 from damro_jax.methods import make_decoding
+from damro_jax.nn.cells import Cells, join_cells
 
 TOLERANCE = 1e-4
 """Of the difference's norm over the reference's norm."""
@@ -59,9 +61,14 @@ def our_stages(checkpoint: Checkpoint, picture: Image, prompt: str) -> dict[str,
     with jax.set_mesh(model.mesh):
         pixels = normalised(processor.tiles(picture), processor.normalisation)
         read = np.array([[processor.connector_ids(prompt)]], np.int32)
-        states, _ = network.vision(pixels[:1])
-        features = network.whole([network.encode(pixels[:1])[0]], read)
-    arrays = {"pixels": pixels, "states": states[0], "features": features[0]}
+        whole = jax.tree.map(lambda array: array[:1], pixels)
+        states, features = network.vision(whole)[0][0], network.whole([network.encode(whole)[0]], read)[0]
+    if isinstance(pixels, Cells):
+        rows, columns = processor.layout(picture.size)
+        places = pixels.arrangement.place[0]
+        by_cell = np.asarray(states).reshape(len(places), -1, states.shape[-1])[places[: rows * columns]]
+        pixels, states = join_cells(pixels.pixels[0], rows, columns)[None], np.concatenate(by_cell)
+    arrays = {"pixels": pixels, "states": states, "features": features}
     return {"result": result, **{name: np.asarray(array) for name, array in arrays.items()}}
 
 
@@ -72,9 +79,11 @@ def compare(origin: Checkpoint, copy: Checkpoint, picture: Image, prompt: str) -
     ours = our_stages(copy, picture, prompt)
     gc.collect()
     result, folder, tower = ours["result"], origin.location.folder, origin.tower.folder if origin.tower else None
-    reference = Reference(folder, model=source.streamed_model(folder, tower), tower=tower)
+    reference = open_reference(folder, model=source.streamed_model(folder, tower), tower=tower)
     seen = reference.encode(picture)
     features = reference.project(seen.states[:1], prompt)[0]
+    if seen.deep is not None:
+        features = torch.cat([features, *seen.deep], dim=1)
     outliers = seen.outliers(len(result.outlier_indices))
     negative = reference.picked(seen, prompt, result.outlier_indices)
     items = list(processor.items(prompt, processor.layout(picture.size), None))

@@ -7,6 +7,7 @@ from numbers import Integral
 from os import PathLike
 from typing import Any, overload
 
+import jax
 import numpy as np
 
 from damro_jax import DEFAULT_MODEL
@@ -20,6 +21,7 @@ from damro_jax.inputs.requests import BranchLogits, Picture, Request, Result, Sc
 from damro_jax.methods import Method, make_decoding
 from damro_jax.methods.assignments import only_decoding
 from damro_jax.methods.catalog import find_method
+from damro_jax.nn.cells import map_pixels
 from damro_jax.reports.results import Evaluation, run_evaluation
 from damro_jax.support.errors import DamroError
 
@@ -158,18 +160,21 @@ class Model(LoadedModel):
             raise DamroError(f"an answer must be text, a Result, or a list of token ids below {size:,}")
         return ids.tolist()
 
-    def inputs(self, image: Picture, prompt: str) -> dict[str, np.ndarray]:
+    def inputs(self, image: Picture, prompt: str) -> dict[str, Any]:
         """The arrays for `model.network(**inputs)`, as a batch of one."""
         processor, picture = self.checkpoint.processor, read_image(image)
         self.checkpoint.check([Request(picture, prompt)], [make_decoding("original")])
         scale, mean, deviation = processor.normalisation
+        layout = processor.layout(picture.size)
         arrays = {
-            "pixels": (processor.tiles(picture) * scale - mean) / deviation,
-            "ids": np.array(processor.items(prompt, processor.layout(picture.size), None), np.int32),
+            "pixels": map_pixels(lambda pixels: (pixels * scale - mean) / deviation, processor.tiles(picture)),
+            "ids": np.array(processor.items(prompt, layout, None), np.int32),
         }
+        if (positions := processor.positions(arrays["ids"], [layout], None)) is not None:
+            arrays["positions"] = positions
         if processor.reads_prompt:
             arrays["connector_ids"] = np.array([processor.connector_ids(last_question(single_turn(prompt)))], np.int32)
-        return {name: array[None] for name, array in arrays.items()}
+        return jax.tree.map(lambda array: array[None], arrays)
 
     def evaluate(self, task: str, out: str | PathLike[str], **options: Any) -> Evaluation:
         """Do what `damro evaluate TASK --out OUT` does, with its options as keywords. See `run_evaluation`."""
@@ -182,7 +187,7 @@ def load(
     dtype: Any = None,
     quantize: str | None = None,
     mesh: str | None = None,
-    **picture_options: bool,
+    **picture_options: Any,
 ) -> Model:
     """Load a hub id, a Hugging Face folder or an Orbax folder.
 
@@ -191,8 +196,9 @@ def load(
             TPU, and on a CPU float32 if that fits easily.
         quantize: "int8" holds the decoder's layers in 8 bits.
         mesh: "DATAxMODEL". By default all local devices, with the model split only as far as memory needs.
-        picture_options: `tiles=False` (SmolVLM), `pad=True` (LLaVA-1.5), `released_indexing=True` (InstructBLIP),
-            and `as_released=True` for the prompt ids, outliers and tiles of the DAMRO authors' scripts.
+        picture_options: `tiles=False` (SmolVLM), `pad=True` (LLaVA-1.5), `max_pixels` (Qwen),
+            `released_indexing=True` (InstructBLIP), and `as_released=True` for the prompt ids, outliers and tiles of
+            the DAMRO authors' scripts.
     """
     if not isinstance(name_or_path, Checkpoint):
         name_or_path = open_checkpoint(name_or_path, **picture_options, read_bin=None)

@@ -70,7 +70,7 @@ def _kernel(instruction: Instruction, module: Module, site: str, repeats: float)
 
 
 def _site(instruction: Instruction) -> str:
-    found = re.search(rf"({SITE}\d+)/(while|cond)$", instruction.origin)
+    found = re.search(rf"({SITE}\d+)\)*/(while|cond)$", instruction.origin)
     return found[1] if found else ""
 
 

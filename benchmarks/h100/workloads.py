@@ -13,13 +13,17 @@ from benchmarks.h100.target import h100_devices
 from benchmarks.inputs import ONE_WORD, caption_job, conversation_job, pope_job
 from benchmarks.subjects import VICUNA_7B, random_subject
 
+QWEN = "qwen2.5-vl"
+
 
 def model(name: str, options: Namespace, scratch: Path) -> dict[str, Any]:
     """For a process in which JAX has not started yet."""
     # Without this JAX would look for a GPU, and take one if there is one.
     jax.config.update("jax_platforms", "cpu")
     h100_devices(1)
-    subject = random_subject("llava", options.layers or VICUNA_7B.layers, options.dtype or "float16", scratch / "h100")
+    family, half = (QWEN, "bfloat16") if name.startswith(QWEN) else ("llava", "float16")
+    name = name.removeprefix(f"{QWEN}-")
+    subject = random_subject(family, options.layers or VICUNA_7B.layers, options.dtype or half, scratch / family)
     subject = replace(subject, quantize="int8" if name.endswith("-int8") else None)
     images, tokens = options.images or 500, options.tokens or 256
     if name == "pope":
@@ -28,6 +32,8 @@ def model(name: str, options: Namespace, scratch: Path) -> dict[str, Any]:
         job = caption_job(scratch, images)
     else:
         job = conversation_job(scratch, tokens)
+    if (family, name) == (QWEN, "captions"):
+        job = replace(job, settings=job.settings | {"top_p": 0.9})
     modelled = summary(rehearse(subject, job))
     if name.startswith("conversation"):
         modelled["ms_a_token"] = 1e3 * modelled["seconds"] / tokens

@@ -14,7 +14,8 @@ from damro_jax.support.errors import DamroError
 from damro_jax.support.files import write_file
 
 SIDE = 672
-"""Of a saved map, in pixels: a whole number of cells for grids of 8, 16 and 24."""
+"""The longer side of a saved map, in pixels: a whole number of cells for grids of 8, 16 and 24."""
+SMALLEST_CELL = 8
 OUTLIER_COLOUR = "#22e0ff"
 
 
@@ -30,13 +31,20 @@ def palette() -> np.ndarray:
     return (255 * colours).round().astype(np.uint8)
 
 
+def map_size(grid: tuple[int, ...]) -> tuple[int, int]:
+    """The width and height of a map of so many rows and columns."""
+    cell = max(SIDE // max(grid), SMALLEST_CELL)
+    return cell * grid[1], cell * grid[0]
+
+
 def overlay(picture: Image.Image, attention: np.ndarray, outliers: list[int]) -> Image.Image:
-    """A [grid, grid] map over the picture in grey, with a frame around each outlier."""
+    """A [rows, columns] map over the picture in grey, with a frame around each outlier."""
     levels = (255 * attention / (attention.max() or 1)).round().astype(int)
-    heat = Image.fromarray(palette()[levels]).resize((SIDE, SIDE), Image.Resampling.NEAREST)
-    painted = Image.alpha_composite(picture.convert("L").resize((SIDE, SIDE)).convert("RGBA"), heat).convert("RGB")
-    cell, draw = SIDE / len(attention), ImageDraw.Draw(painted)
-    for row, column in (divmod(index, len(attention)) for index in outliers):
+    size, columns = map_size(attention.shape), attention.shape[1]
+    heat = Image.fromarray(palette()[levels]).resize(size, Image.Resampling.NEAREST)
+    painted = Image.alpha_composite(picture.convert("L").resize(size).convert("RGBA"), heat).convert("RGB")
+    cell, draw = size[0] // columns, ImageDraw.Draw(painted)
+    for row, column in (divmod(index, columns) for index in outliers):
         corners = (column * cell, row * cell, (column + 1) * cell - 1, (row + 1) * cell - 1)
         draw.rectangle(corners, outline=OUTLIER_COLOUR, width=3)
     return painted

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from damro_jax.attention_maps.heatmaps import save_maps
 from damro_jax.attention_maps.observations import InspectedAnswer, Observations
@@ -69,10 +68,12 @@ def inspect_attention(
 def observe(model: LoadedModel, planned: Plan) -> Inspection:
     checkpoint, (request, checked, layer) = model.checkpoint, planned
     results = {index: result for _, index, result in model.answer(checked, probe=DetailProbe(layer))}
-    processor, answers = checkpoint.processor, {}
+    processor, group, answers = checkpoint.processor, checked.groups[0], {}
+    rows, columns = processor.token_grid(group.layouts[0])
     for index, decoding in enumerate(checked.decodings):
         result = results[index]
         arrays = result.observed | ({"negative": None} if decoding.method.negative() is None else {})
+        arrays["attention"] = result.observed["attention"][:, : rows * columns]  # Less any padding.
         tokens = Spelling(processor.tokenizer.decode, result.token_ids).pieces()
         answers[decoding.method.name] = InspectedAnswer(decoding, result, tokens, **arrays)  # type: ignore[arg-type]
     saliency = np.asarray(result.saliency, np.float64)
@@ -81,8 +82,8 @@ def observe(model: LoadedModel, planned: Plan) -> Inspection:
     return Inspection(
         checkpoint=checkpoint,
         prompt=request.prompt if isinstance(request.prompt, str) else last_question(request.prompt),
-        picture=Image.fromarray(processor.tiles(read_image(checked.groups[0].pictures[0]))[0]),
-        vision_attention=(weights / weights.sum()).reshape(processor.grid, processor.grid),
+        picture=processor.whole_tile(read_image(group.pictures[0])),
+        vision_attention=(weights / weights.sum()).reshape(rows, columns),
         outlier_indices=result.outlier_indices or top,
         layer=layer,
         answers=answers,

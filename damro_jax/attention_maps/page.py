@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from damro_jax.attention_maps.heatmaps import OUTLIER_COLOUR, SIDE, encoded, palette
+from damro_jax.attention_maps.heatmaps import OUTLIER_COLOUR, encoded, map_size, palette
 from damro_jax.attention_maps.observations import InspectedAnswer, Observations
 from damro_jax.attention_maps.probes import CANDIDATES
 from damro_jax.attention_maps.spelling import common_length
@@ -17,6 +17,8 @@ TITLES = {"damro": "DAMRO", "vcd": "VCD", "m3id": "M3ID"}
 VISION_RULES = {
     "instructblip": "The class token's attention in the second-last layer, averaged over heads.",
     "smolvlm": "Attention received in the last layer, averaged over heads and queries.",
+    "qwen2.5-vl": "Attention received in the last full-attention block, averaged over heads and queries.",
+    "qwen3-vl": "Attention received in the last block, averaged over heads and queries.",
 }
 CLIP_RULE = "The class token's attention in the layer that yields the features, with no split into heads."
 
@@ -82,7 +84,7 @@ def render(inspection: Observations) -> str:
     data = {
         "answers": answers,
         "agreed": common_length(token_ids[0], token_ids[-1]),
-        "grid": processor.grid,
+        "columns": inspection.vision_attention.shape[1],
         "patches": processor.tokens_are_patches,
         "vision": inspection.vision_attention.ravel().tolist(),
         "outliers": inspection.outlier_indices,
@@ -97,7 +99,7 @@ def render(inspection: Observations) -> str:
         model=checkpoint.name,
         prompt=inspection.prompt,
         picture=b64encode(encoded(inspection.picture, "JPEG", quality=92)).decode(),
-        side=SIDE,
+        size=map_size(inspection.vision_attention.shape),
         vision_rule=VISION_RULES.get(checkpoint.family.name, CLIP_RULE),
         picks_at_random="random-tokens" in inspection.answers,
         layer=inspection.layer,

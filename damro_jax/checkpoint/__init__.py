@@ -15,7 +15,7 @@ from damro_jax.checkpoint.hub import Location
 from damro_jax.checkpoint.tensors import FileReader, Stored, folder_tensors, local_shards
 from damro_jax.checkpoint.weights import Weight, hub_name, select, weights_of
 from damro_jax.engine.host.checks import CheckedRequests
-from damro_jax.families import FAMILIES, Family
+from damro_jax.families import Family, family_of
 from damro_jax.inputs.requests import Request
 from damro_jax.inputs.settings import PictureOptions, option_name
 from damro_jax.inputs.small_files import SmallFiles
@@ -40,7 +40,7 @@ class Checkpoint:
             is_original = original.is_original(self.files.json("config.json"))
             self.tower = original.adopt_tower(self.files, self.location) if is_original else None
             self.config = self.files.json("config.json")
-            self.family = FAMILIES[supported("model_type", self.config.get("model_type"), FAMILIES)]
+            self.family = family_of(self.config)
             supported("quantization_config", self.config.get("quantization_config"), [None])
             self.weights: list[Weight] = weights_of(self.abstract_network())
             self.processor = self.family.processor(self.files, self.family.vision_config.read(self.config), options)
@@ -71,7 +71,7 @@ class Checkpoint:
     @property
     def half_type(self) -> str:
         """The 16-bit type that the weights were published in; bfloat16 where they were not."""
-        sections = (self.config, self.config["text_config"])
+        sections = (self.config, self.config.get("text_config") or {})
         named = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
         return next((name for name in named if name in ("float16", "bfloat16")), "bfloat16")
 

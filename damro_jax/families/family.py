@@ -1,9 +1,11 @@
 """The device side of a family: a vision tower, a connector and the decoder."""
 
-from typing import ClassVar
+from operator import itemgetter
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -11,8 +13,9 @@ from damro_jax.families.names import Table
 from damro_jax.families.processor import PICTURE_ROWS, Processor
 from damro_jax.inputs.settings import PictureOptions
 from damro_jax.nn.attention import take_tokens
-from damro_jax.nn.config import DecoderConfig, VisionConfig
-from damro_jax.nn.decoder import Decoder
+from damro_jax.nn.config import TowerConfig, VisionConfig
+from damro_jax.nn.decoder import Decoder, Positions
+from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.layers import Embedding
 from damro_jax.nn.sharding import constrain
 from damro_jax.support.files import Json
@@ -34,11 +37,17 @@ def _place(x: Array, items: Array, features: Array, block: int) -> Array:
     return constrain(jnp.where(((row >= 0) & (row < PICTURE_ROWS))[..., None], take_tokens(features, row), x), "images")
 
 
+def split_tiles(pixels: Any) -> list[Any]:
+    """From arrays of [B, tiles, ...] to the same for each tile, as [B, ...]."""
+    count = jax.tree.leaves(pixels)[0].shape[1]
+    return [jax.tree.map(itemgetter(np.s_[:, number]), pixels) for number in range(count)]
+
+
 class Family(nnx.Module):
     name: ClassVar[str]
     model_type: ClassVar[str]
     processor: ClassVar[type[Processor]]
-    vision_config: ClassVar[type[VisionConfig]] = VisionConfig
+    vision_config: ClassVar[type[TowerConfig]] = VisionConfig
     names: ClassVar[Table]
     # Other layouts of the same tensors, as (pattern, replacement).
     renames: ClassVar[tuple[tuple[str, str], ...]] = ()
@@ -47,7 +56,12 @@ class Family(nnx.Module):
     other_alpha: ClassVar[float] = 2.0
 
     def __init__(self, config: Json, options: PictureOptions) -> None:
-        self.decoder = Decoder(DecoderConfig.read(config))
+        self.decoder = Decoder(self.processor.decoder_config.read(config))
+
+    @classmethod
+    def reads(cls, config: Json) -> bool:
+        """Whether a checkpoint with this config is of the family."""
+        return config.get("model_type") == cls.model_type
 
     def never_reads(self, tensor: str) -> bool:
         """Whether a checkpoint may hold this tensor although no module does."""
@@ -56,22 +70,32 @@ class Family(nnx.Module):
     def embed(self, ids: Int[Array, "B T"]) -> Features:
         return _embed(self.decoder.embedding, ids)
 
-    def embed_items(self, items: Int[Array, "B T"], features: dict[int, Features]) -> Features:
-        """An item below zero is -1 - (block * PICTURE_ROWS + row), and takes that row of that block of features."""
+    def decoder_inputs(
+        self, items: Int[Array, "B T"], features: dict[int, Features], hooks: Hooks | None = None
+    ) -> tuple[Features, Hooks | None]:
+        """The embeddings, and `hooks` together with any of the family's own.
+
+        An item below zero is -1 - (block * PICTURE_ROWS + row), and takes that row of that block of features.
+        """
         x = self.embed(items)
         for block, rows in features.items():
             x = _place(x, items, rows, block)
-        return x
+        return x, hooks
 
     def __call__(
-        self, pixels: Float[Array, "B tiles side side 3"], ids: Int[Array, "B T"], connector_ids: Array | None = None
+        self,
+        pixels: Any,
+        ids: Int[Array, "B T"],
+        connector_ids: Array | None = None,
+        positions: Positions | None = None,
     ) -> Float[Array, "B T V"]:
         """The logits at every position, from what `Model.inputs` returns. It works under jit, vmap and grad."""
-        tiles = [self.encode(pixels[:, number], False)[0] for number in range(pixels.shape[1])]
-        x = self.embed_items(ids, {0: self.whole(tiles, connector_ids)})
-        return self.decoder(x, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape))
+        tiles = [self.encode(tile, False)[0] for tile in split_tiles(pixels)]
+        x, hooks = self.decoder_inputs(ids, {0: self.whole(tiles, connector_ids)})
+        in_order = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+        return self.decoder(x, in_order if positions is None else positions, hooks)
 
-    def encode(self, pixels: Float[Array, "B height width 3"], rank: bool = True) -> tuple[Array, Array | None]:
+    def encode(self, pixels: Any, rank: bool = True) -> tuple[Array, Array | None]:
         """One tile's features and, with `rank`, the scores that pick its outliers."""
         raise NotImplementedError
 

@@ -93,7 +93,7 @@ class LlavaNext(Llava):
 
     name = "llava-next"
     model_type = "llava_next"
-    processor = LlavaNextProcessor
+    processor: ClassVar[type[Processor]] = LlavaNextProcessor
     names: ClassVar[Table] = {**Llava.names, "newline": "image_newline"}
 
     def __init__(self, config: Json, options: PictureOptions) -> None:

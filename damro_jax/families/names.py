@@ -14,6 +14,8 @@ def decoder_names(body: str, unembedding: str) -> Table:
     layer: Table = {
         "attention_norm": "input_layernorm",
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "query_norm": "self_attn.q_norm",
+        "key_norm": "self_attn.k_norm",
         "out": "self_attn.o_proj",
         "mlp_norm": "post_attention_layernorm",
         "gate_up": ("mlp.gate_proj", "mlp.up_proj"),

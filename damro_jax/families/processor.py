@@ -16,7 +16,7 @@ from damro_jax.inputs.messages import IMAGE_MARKER, Conversation, single_turn
 from damro_jax.inputs.settings import PictureOptions
 from damro_jax.inputs.small_files import SmallFiles
 from damro_jax.inputs.tokenizer import read_tokenizer
-from damro_jax.nn.config import DecoderConfig, VisionConfig, supported
+from damro_jax.nn.config import DecoderConfig, TowerConfig, supported
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import Json
 
@@ -48,13 +48,14 @@ class Processor:
     reads_prompt: ClassVar[bool] = False
     # What separates an answer from the template, where the tokenizer does not open every text with a space.
     before_answer: ClassVar[str] = ""
+    decoder_config: ClassVar[type[DecoderConfig]] = DecoderConfig
+    # Prompts are padded to a multiple of this. Where pictures differ in length, a coarser step compiles less.
+    token_step: ClassVar[int] = 32
 
-    def __init__(self, files: SmallFiles, vision: VisionConfig, options: PictureOptions) -> None:
+    def __init__(self, files: SmallFiles, vision: TowerConfig, options: PictureOptions) -> None:
         self.files, self.config, self.options = files, files.json("config.json"), options
-        self.decoder = DecoderConfig.read(self.config)
+        self.decoder = self.decoder_config.read(self.config)
         self.tokenizer = read_tokenizer(files)
-        self.side, self.grid = vision.image_size, vision.grid
-        self.tokens_per_tile = self.grid**2
         self.pixels = files.json("processor_config.json").get("image_processor") or files.json(
             "preprocessor_config.json"
         )
@@ -63,8 +64,13 @@ class Processor:
         for step in ("do_resize", "do_rescale", "do_normalize"):
             supported(f"the image processor's {step}", self.pixels.get(step, True), [True])
         self.resample = Image.Resampling(self.pixels.get("resample", Image.Resampling.BICUBIC))
+        self._read_sizes(vision)
         self.end_ids = self._end_ids()
         self.picture_items = cache(lambda layout, shown: np.array(self.image_items(layout, shown), np.int32))
+
+    def _read_sizes(self, vision: Any) -> None:
+        self.side, self.grid = vision.image_size, vision.grid
+        self.tokens_per_tile = self.ranked_tokens = self.grid**2
 
     def _named_token(self, role: str) -> list[int]:
         token = self._tokenizer_config.get(role)
@@ -81,12 +87,14 @@ class Processor:
         """A stretch of text between special tokens, for a Llama tokenizer, which opens each with a space.
 
         The slow tokenizer of the released scripts does so only if it is `legacy`, or, for the `first` stretch, if
-        `add_prefix_space` is set. A newline joins with nothing, so one in front takes that space away with it.
+        `add_prefix_space` is set.
         """
         config = self._tokenizer_config
         spaced = config.get("legacy") is not False or (first and config.get("add_prefix_space", True))
-        if spaced or not self.options.as_released:
-            return self.tokenizer.encode(text)
+        return self.tokenizer.encode(text) if spaced or not self.options.as_released else self.unspaced(text)
+
+    def unspaced(self, text: str) -> list[int]:
+        """A newline joins with nothing, so one in front takes the opening space away with it."""
         return self.tokenizer.encode("\n" + text)[len(self.tokenizer.encode("\n")) :]
 
     @cached_property
@@ -132,9 +140,25 @@ class Processor:
     def layout(self, size: Size) -> Layout:
         return ()
 
-    def tiles(self, image: Image.Image) -> np.ndarray:
-        """[tiles, side, side, 3] bytes, the whole picture first."""
+    def token_grid(self, layout: Layout) -> tuple[int, int]:
+        """The rows and columns of the whole-image tile's tokens, as the vision tower ranks them."""
+        return self.grid, self.grid
+
+    def tile_tokens(self, layout: Layout) -> int:
+        """The rows of features that the whole-image tile makes, padding included."""
+        return self.tokens_per_tile
+
+    def tiles(self, image: Image.Image) -> Any:
+        """Bytes, [tiles, side, side, 3] with the whole picture first, or `Cells` with one tile."""
         return np.asarray(self.resized(image, (self.side, self.side)))[None]
+
+    def whole_tile(self, image: Image.Image) -> Image.Image:
+        """The picture as the vision tower sees it."""
+        return Image.fromarray(self.tiles(image)[0])
+
+    def positions(self, items: np.ndarray, layouts: Sequence[Layout], shown: int | None) -> np.ndarray | None:
+        """[items, axes], where a token's position is more than its place in the sequence."""
+        return None
 
     def connector_ids(self, prompt: str) -> list[int]:
         """The prompt as the connector reads it; most do not."""

@@ -56,7 +56,7 @@ class SmolVlmProcessor(Processor):
     def __init__(self, files: SmallFiles, vision: VisionConfig, options: PictureOptions) -> None:
         super().__init__(files, vision, options)
         self.grid //= shuffle_factor(self.config)
-        self.tokens_per_tile = self.grid**2
+        self.tokens_per_tile = self.ranked_tokens = self.grid**2
         self._chat = ChatTemplate(files, self.tokenizer, IMAGE_MARKER)
 
     def _sizes(self, size: Size) -> list[Size]:

@@ -24,6 +24,9 @@ class PictureOptions:
 
     tiles: bool = setting(True, "SmolVLM: show the whole picture only, without tiles")
     pad: bool = setting(False, "LLaVA-1.5: pad the picture to a square instead of cropping it")
+    max_pixels: int | None = setting(
+        None, "Qwen: scale larger pictures down to this area (default: the checkpoint's)", "N"
+    )
     released_indexing: bool = setting(False, "InstructBLIP: take the state before each outlier")
     as_released: bool = setting(False, "the prompt ids, outliers and tiles of the DAMRO authors' scripts")
 

@@ -31,22 +31,24 @@ class Tokenizer:
     def __init__(self, files: SmallFiles) -> None:
         self._backend = _parse(files, "tokenizer.json")
         self._backend.encode_special_tokens = True
-        self.special = {token.content: id_ for id_, token in self._backend.get_added_tokens_decoder().items()}
+        added = self._backend.get_added_tokens_decoder()
+        self.special = {token.content: id_ for id_, token in added.items()}
+        # No added token can be typed, but some are part of an answer's text, such as Qwen's </think>.
+        self._silent = {id_ for id_, token in added.items() if token.special}
         self._backend.add_special_tokens([tokenizers.AddedToken(token, normalized=False) for token in self.special])
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+        return self._backend.decode([id_ for id_ in ids if id_ not in self._silent], skip_special_tokens=False)
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
     def spellings(self, vocabulary: int) -> list[bytes]:
         """The bytes that each token adds to a text. A special token adds none."""
-        special = set(self.special.values())
-        pieces = ("" if id_ in special else self._backend.id_to_token(id_) or "" for id_ in range(vocabulary))
+        pieces = ("" if id_ in self._silent else self._backend.id_to_token(id_) or "" for id_ in range(vocabulary))
         if not isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
             return list(map(_piece_bytes, pieces))
         # GPT-2's alphabet keeps the printable bytes, and numbers the rest from 256 on.

@@ -1,4 +1,4 @@
-"""The Llama decoder. It takes embeddings, positions and masks, never pixels. Axis letters are in `layers.py`."""
+"""Every family's decoder. It takes embeddings, positions and masks, never pixels. Axis letters are in `layers.py`."""
 
 import math
 from collections.abc import Collection
@@ -19,6 +19,9 @@ from damro_jax.nn.sharding import constrain, mesh_in_force, partition
 
 # The gate and up projections are interleaved in up to this many pieces: the most devices that split an MLP.
 MLP_UNITS = 8
+
+Positions = Int[Array, "B T"] | Int[Array, "B T axes"]
+"""With a last axis, each token has one position for each of the config's `rotary_axes`."""
 
 
 class KeyValues(NamedTuple):
@@ -47,10 +50,11 @@ class Rotation(NamedTuple):
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-@jax.jit(static_argnums=(1, 2))
-def rotation_at(positions: Int[Array, "B T"], width: int, theta: float) -> Rotation:
+@jax.jit(static_argnums=(1, 2, 3))
+def rotation_at(positions: Positions, width: int, theta: float, axes: tuple[int, ...] | None = None) -> Rotation:
     frequencies = 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / width)
-    angles = positions[..., None].astype(jnp.float32) * frequencies
+    by_frequency = positions[..., None] if positions.ndim == 2 else positions[..., np.array(axes)]
+    angles = by_frequency.astype(jnp.float32) * frequencies
     return Rotation(jnp.cos(angles), jnp.sin(angles))
 
 
@@ -61,7 +65,10 @@ class DecoderLayer(nnx.Module):
         query, key = config.num_attention_heads * config.head_width, heads * config.head_width
         self.mlp_units = math.gcd(inner, MLP_UNITS)
         self.attention_norm = RMSNorm(width, config.rms_norm_eps)
-        self.qkv = Linear(width, query, key, key, bias=config.attention_bias, axes=("heads", None), units=heads)
+        qkv_bias = config.attention_bias or config.qkv_bias
+        self.qkv = Linear(width, query, key, key, bias=qkv_bias, axes=("heads", None), units=heads)
+        self.query_norm = RMSNorm(config.head_width, config.rms_norm_eps) if config.qk_norm else None
+        self.key_norm = RMSNorm(config.head_width, config.rms_norm_eps) if config.qk_norm else None
         self.out = Linear(query, width, bias=config.attention_bias, axes=(None, "heads"), units=heads)
         self.mlp_norm = RMSNorm(width, config.rms_norm_eps)
         self.gate_up = Linear(width, inner, inner, bias=config.mlp_bias, axes=("mlp", None), units=self.mlp_units)
@@ -69,7 +76,11 @@ class DecoderLayer(nnx.Module):
 
     def _project(self, qkv: Linear, x: Array, rotate: Rotation) -> tuple[Array, Array, Array]:
         heads = qkv(self.attention_norm(x)).reshape(*x.shape[:2], self.config.kv_heads, -1, self.config.head_width)
-        rotated = rotate(heads[..., :-1, :])
+        both = heads[..., :-1, :]
+        if self.query_norm and self.key_norm:
+            is_query = np.arange(both.shape[-2])[:, None] < both.shape[-2] - 1
+            both = jnp.where(is_query, self.query_norm(both), self.key_norm(both))
+        rotated = rotate(both)
         return rotated[..., :-1, :], rotated[..., -1, :].astype(qkv.dtype), heads[..., -1, :].astype(qkv.dtype)
 
     def _finish(self, x: Array, attended: Array, hooks: Hooks | None) -> Array:
@@ -163,20 +174,22 @@ class Decoder(nnx.Module):
         self.layers = nnx.List([DecoderLayer(config) for _ in range(config.num_hidden_layers)])
         self.head = Head(config)
 
-    def _rotation(self, positions: Array) -> Rotation:
-        return rotation_at(positions, self.config.head_width, self.config.rope_theta)
+    def rotation(self, positions: Positions) -> Rotation:
+        return rotation_at(positions, self.config.head_width, self.config.rope_theta, self.config.rotary_axes)
 
-    def __call__(self, x: Float[Array, "B T D"], positions: Int[Array, "B T"]) -> Float[Array, "B T V"]:
+    def __call__(
+        self, x: Float[Array, "B T D"], positions: Positions, hooks: Hooks | None = None
+    ) -> Float[Array, "B T V"]:
         """The logits at every position of plain causal sequences, with no cache."""
-        rotate, blocks = self._rotation(positions), tree_blocks(jnp.full(x.shape[:2], x.shape[1]), x.shape[1])
-        for layer in self.layers:
-            x, _ = layer.prefill(x, rotate, blocks)
+        rotate, blocks = self.rotation(positions), tree_blocks(jnp.full(x.shape[:2], x.shape[1]), x.shape[1])
+        for index, layer in enumerate(self.layers):
+            x, _ = layer.prefill(x, rotate, blocks, hooks and hooks.at_layer(index))
         return self.head(x)
 
     def prefill(
         self,
         x: Float[Array, "B T D"],
-        positions: Int[Array, "B T"],
+        positions: Positions,
         blocks: list[Block],
         leaves: Int[Array, "B S"],
         visible: Bool[Array, "B S T"],
@@ -186,7 +199,7 @@ class Decoder(nnx.Module):
         watched: Collection[int] = (),
     ) -> Output:
         """Read a tree of prompts, and return the states at its leaves. Each layer is a call of one compiled program."""
-        rotate, output, last = self._rotation(positions), Output({}, [], {}), len(self.layers) - 1
+        rotate, output, last = self.rotation(positions), Output({}, [], {}), len(self.layers) - 1
         for index, layer in enumerate(self.layers):
             own_hooks = hooks and hooks.at_layer(index)
             if index in depths:
@@ -212,7 +225,7 @@ class Decoder(nnx.Module):
         watched: Collection[int] = (),
     ) -> Output:
         """Read one more token on each branch, writing their keys and values side by side from `cursor` on."""
-        x, rotate, output = self.embedding(tokens), self._rotation(positions), Output({}, [], {})
+        x, rotate, output = self.embedding(tokens), self.rotation(positions), Output({}, [], {})
         for index, (layer, entries) in enumerate(zip(self.layers, cache, strict=True)):
             if index in depths:
                 output.states[index] = x

@@ -34,6 +34,8 @@ def read_run(folder: Path) -> dict[str, Any]:
         raise DamroError(f"{folder / RECORD}: has format {quoted(record.get('format'))}; this version reads {FORMAT}")
     if isinstance(model := record["settings"].get("model"), dict) and "as_released" not in model:
         model["as_released"], record["first_release"] = False, True  # Version 0.1.0 did not record it.
+    if isinstance(model, dict):
+        model.setdefault("max_pixels", None)
     for method in record["settings"].get("methods", {}).values() if record.get("first_release") else ():
         for name, default in LATER_SETTINGS.items():
             method.setdefault(name, default)

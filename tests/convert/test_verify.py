@@ -74,6 +74,12 @@ def test_every_family_verifies(family, folder, photos, tmp_path, capsys):
     assert verdicts(capsys) == dict.fromkeys(STAGES, "ok")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen2.5-vl-tied", "qwen3-vl", "qwen3-vl-tied", "llava-next-mistral"])
+def test_the_later_families_verify(name, folder, photos, tmp_path, capsys):
+    test_every_family_verifies(name, folder, photos, tmp_path, capsys)
+
+
 @pytest.mark.parametrize("own_tower", [False, True])
 def test_the_original_format_verifies(folder, tmp_path, capsys, own_tower):
     origin = original_format(folder("llava"), tmp_path / "original", own_tower=own_tower)

@@ -27,6 +27,7 @@ def job(tokens, questions, limit=1024):
     return SimpleNamespace(
         group=SimpleNamespace(pictures=[None]),
         readers={},
+        tile_tokens=576,
         prompts=SimpleNamespace(size=tokens, leaves=range(2 * questions)),
         generations={0: generations},
         everyone=generations,

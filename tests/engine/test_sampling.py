@@ -21,7 +21,9 @@ VOCABULARY = 700
 FULL, NEGATIVE = np.random.default_rng(0).normal(0, 1.5, (2, VOCABULARY)).astype(np.float32)
 
 
-PROCESSOR = SimpleNamespace(decoder=DecoderConfig(VOCABULARY), side=0, grid=8, tokens_per_tile=0, reads_prompt=False)
+PROCESSOR = SimpleNamespace(
+    decoder=DecoderConfig(VOCABULARY), side=0, ranked_tokens=64, tokens_per_tile=0, reads_prompt=False
+)
 
 
 def draw_many(decoding, rows, count=0, logits=(FULL, NEGATIVE)):

@@ -31,8 +31,8 @@ function colour(level, opaque) {
 
 function paintMap(canvas, values) {
   const context = canvas.getContext("2d");
-  const cell = canvas.width / data.grid;
-  const corner = (index) => [(index % data.grid) * cell, Math.floor(index / data.grid) * cell];
+  const cell = canvas.width / data.columns;
+  const corner = (index) => [(index % data.columns) * cell, Math.floor(index / data.columns) * cell];
   const peak = Math.max(...values) || 1;
   context.drawImage(byId("picture"), 0, 0, canvas.width, canvas.height);
   if (byId("heat").checked) {
@@ -60,8 +60,9 @@ function paintMap(canvas, values) {
     context.fillText(rank + 1, ...place);
   });
   canvas.onpointermove = ({ offsetX, offsetY }) => {
-    const along = (offset) => Math.min(data.grid - 1, Math.max(0, Math.floor((offset / canvas.clientWidth) * data.grid)));
-    const index = along(offsetY) * data.grid + along(offsetX);
+    const along = (share, count) => Math.min(count - 1, Math.max(0, Math.floor(share * count)));
+    const row = along(offsetY / canvas.clientHeight, values.length / data.columns);
+    const index = row * data.columns + along(offsetX / canvas.clientWidth, data.columns);
     canvas.title = `token ${index}: ${percent(shareOf(values, [index]))}`;
   };
 }

@@ -23,6 +23,7 @@ from damro_jax.engine.device.rules import (
     to_branches,
 )
 from damro_jax.engine.device.state import Answers, Draw, Progress, SamplingParams, Status
+from damro_jax.engine.device.truncation import truncate
 from damro_jax.methods.api import Logits, Tokens
 from damro_jax.methods.api.fields import with_leaves
 from damro_jax.methods.identity import takes_tokens
@@ -111,13 +112,13 @@ def _choose_one(
         scores, any_left, logits = scores_of(rows[0], None if progress.answer is None else progress.answer[0])
         scores = sampling.below_top(scores) / settings.temperature
         if rule.truncates:
-            scores = sampling.truncate(scores, settings.top_k, settings.top_p)
+            scores = truncate(scores, settings.top_k, settings.top_p)
         key = jax.random.fold_in(sampling.as_key(params.key), progress.length)
         token, log_total = sampling.pick(scores, key, settings.greedy)
         logprobs, observed = scores - log_total, {}
         if sampler.probe:
             attention = None if computed.attention is None else computed.attention[rows[0, 0]]
-            on_image = image_attention(attention, params.image_start, sampler.image_tokens)
+            on_image = image_attention(attention, params.image_span, sampler.image_tokens)
             observed = sampler.probe(Observation(on_image, computed.saliency, *logits, logprobs, token))
         draw = Draw(token, scores[token] - log_total, status_after(0, token), observed)
         valid = any_left & jnp.isfinite(draw.logprob)
@@ -129,11 +130,12 @@ def _choose_one(
     return _after(progress, draw, stops), draw, logprobs
 
 
-def image_attention(weights: Float[Array, "... N"] | None, start: Any, tokens: int) -> Array | None:
-    """On the whole-image tile. A start of -1 stands for a branch that does not see it."""
+def image_attention(weights: Float[Array, "... N"] | None, span: Any, tokens: int) -> Array | None:
+    """On the whole-image tile. `span` holds where that starts and how many of its tokens the branch sees."""
     if weights is None:
         return None
-    return jnp.where(start >= 0, jnp.take(weights, start + jnp.arange(tokens), axis=-1, mode="clip"), 0)
+    index = jnp.arange(tokens)
+    return jnp.where(index < span[1], jnp.take(weights, span[0] + index, axis=-1, mode="clip"), 0)
 
 
 def _where_answers(moved: Bool[Array, "B A"], new: Array, old: Array) -> Array:

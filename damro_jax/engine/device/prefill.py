@@ -19,7 +19,8 @@ from damro_jax.engine.device.vision import Encoded, PictureBatch
 from damro_jax.families import Family
 from damro_jax.methods.api import Seen
 from damro_jax.nn.attention import sees, take_tokens, tree_blocks
-from damro_jax.nn.decoder import Head, Output
+from damro_jax.nn.decoder import Head, Output, Positions
+from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.sharding import constrain, constrain_images
 
 
@@ -29,7 +30,7 @@ class TreeBatch:
     """B trees, padded to T tokens and S leaves."""
 
     items: Int[Array, "B T"]
-    positions: Int[Array, "B T"]
+    positions: Positions
     ends: Int[Array, "B T"]
     leaves: Int[Array, "B S"]
     marks: tuple[Int[Array, "B T"], ...]
@@ -44,7 +45,7 @@ class Readers(NamedTuple):
 
     row: Int[Array, "B C"]
     leaves: Int[Array, "B C reads"]
-    image_starts: Int[Array, "B C reads"]
+    image_spans: Int[Array, "B C reads 2"]
 
 
 class Batch(NamedTuple):
@@ -85,10 +86,27 @@ def _seen_from_leaves(ends: Array, leaves: Array) -> Array:
     return constrain(sees(ends, leaves, jnp.broadcast_to(jnp.arange(ends.shape[1]), ends.shape)), "images")
 
 
+def _in_time(positions: Positions) -> Int[Array, "B T"]:
+    """Of a token's several positions, the first. Text has the same in all of them."""
+    return positions if positions.ndim == 2 else positions[..., 0]
+
+
+@partial(jax.jit, static_argnames="tokens")
+def _widened(saliency: Array, tokens: int) -> Array:
+    return constrain(jnp.pad(saliency, ((0, 0), (0, tokens - saliency.shape[1])), constant_values=-jnp.inf), "images")
+
+
+def _for_probe(saliency: Array | None, sampler: Sampler) -> Array | None:
+    """Batches that share a pool may hold pictures of different lengths."""
+    if saliency is None or not sampler.probe:
+        return None
+    return _widened(saliency, sampler.image_tokens) if saliency.shape[1] < sampler.image_tokens else saliency
+
+
 @jax.jit
 def _branch_starts(visible: Array, positions: Array, leaves: Array, leaf: Array) -> tuple[Array, Array, Array]:
     last = take_tokens(leaves, leaf)
-    return constrain_images((take_tokens(visible, leaf), take_tokens(positions, last) + 1, last))
+    return constrain_images((take_tokens(visible, leaf), take_tokens(_in_time(positions), last) + 1, last))
 
 
 @partial(jax.jit, static_argnames=("kind", "image_tokens"))
@@ -102,8 +120,8 @@ def _prepare(
 ) -> Array:
     def one(states: Array, attention: Array | None, reader: Readers) -> Array:
         seen = [
-            Seen(states[leaf], image_attention(None if attention is None else attention[leaf], start, image_tokens))
-            for leaf, start in zip(reader.leaves, reader.image_starts, strict=True)
+            Seen(states[leaf], image_attention(None if attention is None else attention[leaf], span, image_tokens))
+            for leaf, span in zip(reader.leaves, reader.image_spans, strict=True)
         ]
         return kind.instance(fields, reader.row).prepare(*seen)
 
@@ -153,13 +171,13 @@ def prefill(
     prepared: dict[int, Array] = {}
 
     def read(tree: TreeBatch, depths: Collection[int], watched: Collection[int]) -> tuple[Output, Array]:
-        hooks = None
+        hooks: Hooks | None = None
         if kinds := tuple(kind for kind in sampler.hooks if kind.number in tree.hooks):
             edit, context, image_token = tree.marks
             own = tuple(fields[kind] for kind in kinds)
-            hooks = ViewHooks(kinds, own, prepared, edit, context, tree.positions, image_token, image_token)
-        x, visible = network.embed_items(tree.items, encoded.features), _seen_from_leaves(tree.ends, tree.leaves)
-        blocks = tree_blocks(tree.ends, tree.depth)
+            hooks = ViewHooks(kinds, own, prepared, edit, context, _in_time(tree.positions), image_token, image_token)
+        x, hooks = network.decoder_inputs(tree.items, encoded.features, hooks)
+        visible, blocks = _seen_from_leaves(tree.ends, tree.leaves), tree_blocks(tree.ends, tree.depth)
         output = decoder.prefill(
             x, tree.positions, blocks, tree.leaves, visible, hooks=hooks, depths=depths, watched=watched
         )
@@ -177,11 +195,12 @@ def prefill(
             for kind in readers
         }
     output, visible = read(batch.tree, sampler.depths, sampler.watched)
+    saliency = _for_probe(encoded.saliency, sampler)
     answers, first_tokens, leaf = _first_tokens(
         decoder.head,
         tables,
         output._replace(cache=[]),
-        encoded.saliency,
+        saliency,
         batch.answers,
         batch.given,
         batch.leaf,
@@ -193,8 +212,8 @@ def prefill(
         output.cache,
         Branches(visible, position, last, batch.edit, batch.context),
         answers,
-        encoded.saliency,
+        saliency,
         batch.image_keys,
         prepared,
     )
-    return pool, PrefillOutput(first_tokens, encoded.saliency, encoded.orders)
+    return pool, PrefillOutput(first_tokens, saliency, encoded.orders)

@@ -22,15 +22,6 @@ def penalize_repeats(scores: Logits, tokens: Tokens, penalty: Array) -> Logits:
     return jnp.where(seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
-def truncate(scores: Logits, top_k: Array, top_p: Array) -> Logits:
-    """Top-k, then top-p over what is left, as transformers does. Ties with the last token kept are kept too."""
-    ranked = jnp.sort(scores, descending=True, stable=False)
-    floor = jnp.where(top_k > 0, ranked[jnp.minimum(top_k, len(ranked)) - 1], -jnp.inf)
-    shares = jax.nn.softmax(jnp.where(ranked >= floor, ranked, -jnp.inf))
-    kept = (jnp.cumsum(shares) - shares < top_p) | (top_p >= 1)
-    return jnp.where(scores >= jnp.maximum(floor, jnp.where(kept, ranked, jnp.inf).min()), scores, -jnp.inf)
-
-
 def below_top(scores: Logits) -> Logits:
     # A fused multiply-add can leave `top - top` far from zero when scores are huge, as M3ID's become.
     top = scores.max()

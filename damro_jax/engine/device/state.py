@@ -28,8 +28,8 @@ class SamplingParams(NamedTuple):
     key: UInt32[Array, "2"]
     limit: Int[Array, ""]
     fixed_length: Bool[Array, ""]
-    image_start: Int[Array, ""] | None
-    """For a probe: where the whole-image tile lies in the cache."""
+    image_span: Int[Array, "2"] | None
+    """For a probe: where the whole-image tile starts in the cache, and its length."""
     prompt: Int[Array, " prompt"] | None
     """The prompt's ids, for a rule that looks at the tokens so far."""
 

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from damro_jax.engine.device.cell_views import edit_cells, rank_cells
 from damro_jax.engine.device.sampling import as_key
 from damro_jax.families import Family
 from damro_jax.inputs.messages import MAX_PICTURES
 from damro_jax.methods.api import Edited, Outliers, View
 from damro_jax.methods.identity import Keyed
+from damro_jax.nn.cells import Cells, map_pixels
 from damro_jax.nn.sharding import constrain
 
 
@@ -29,7 +31,7 @@ class PictureBatch(NamedTuple):
     """The first picture of each job, or the second, and so on."""
 
     tiles: list[Any]
-    """Bytes, [B, side, side, 3] for each tile."""
+    """Bytes for each tile: [B, side, side, 3], or `Cells`."""
     source_keys: dict[int, Any]
     """[B, 2] for each source that the batch draws on."""
 
@@ -49,7 +51,7 @@ def feature_block(source: int, picture: int = 0) -> int:
 
 
 @partial(jax.jit, static_argnames="view")
-def normalised(
+def _normalised(
     tile: Array, normalisation: Any, view: Keyed[Edited] | None = None, keys: Any = None, number: int = 0
 ) -> Array:
     scale, mean, deviation = normalisation
@@ -61,9 +63,24 @@ def normalised(
     return constrain(pixels, "images")
 
 
+def normalised(
+    tile: Any, normalisation: Any, view: Keyed[Edited] | None = None, keys: Any = None, number: int = 0
+) -> Any:
+    if not isinstance(tile, Cells):
+        return _normalised(tile, normalisation, view, keys, number)
+    cells = map_pixels(lambda pixels: _normalised(pixels, normalisation), tile)
+    return edit_cells(view, cells, keys) if view else cells
+
+
 @partial(jax.jit, static_argnames="view")
 def _ranked(view: Keyed[Outliers], saliency: Array, keys: Array) -> Array:
     return constrain(jnp.argsort(-jax.vmap(view.value.rank)(saliency, as_key(keys))).astype(jnp.int32), "images")
+
+
+def _order(view: Keyed[Any], tile: Any, saliency: Any, keys: Array) -> Array:
+    return (
+        rank_cells(view, saliency, keys, tile.arrangement) if isinstance(tile, Cells) else _ranked(view, saliency, keys)
+    )
 
 
 def encode(
@@ -77,10 +94,10 @@ def encode(
         for number, keys in picture.source_keys.items():
             view = sources[number].view
             if isinstance(view.value, Outliers):
-                orders.setdefault(number, []).append(_ranked(view, saliency, keys))
+                orders.setdefault(number, []).append(_order(view, picture.tiles[0], saliency, keys))
                 rows = network.picked(whole, orders[number][-1], view.value.count, connector_ids)
             else:
-                edit = view if isinstance(view.value, Edited) else None
+                edit: Any = view if isinstance(view.value, Edited) else None
                 tiles = [
                     network.encode(normalised(tile, normalisation, edit, keys, n), False)[0] if edit or n else whole
                     for n, tile in enumerate(picture.tiles)

@@ -18,6 +18,7 @@ from damro_jax.engine.host.plan import Plan
 from damro_jax.engine.host.shapes import bucket, fine_bucket
 from damro_jax.engine.host.stops import stop_state, stop_table
 from damro_jax.engine.host.tree_builder import PromptTree
+from damro_jax.families.family import split_tiles
 from damro_jax.families.processor import Processor
 from damro_jax.inputs.messages import plain_text
 from damro_jax.inputs.pictures import read_image
@@ -28,7 +29,7 @@ DEPTH_STEP = 128
 
 
 class LoadedPicture(NamedTuple):
-    tiles: np.ndarray
+    tiles: Any
     digest: str
     """Of its pixels."""
 
@@ -84,12 +85,14 @@ class Packer:
         return jax.tree.map(lambda array: array[dealt], batch)
 
     def _pictures(self, jobs: Sequence[Job], loaded: Sequence[LoadedPicture]) -> PictureBatch:
-        tiles, keys = [picture.tiles for picture in loaded], {}
+        def stacked(*arrays: np.ndarray) -> np.ndarray:
+            return padded(arrays, (self._size, *np.max([each.shape for each in arrays], axis=0)), arrays[0].dtype)
+
+        keys = {}
         for number in sorted(set().union(*(job.sources for job in jobs))):
             seed = int(self._recipes.sources[number].seed)
             keys[number] = padded([random_key(seed, picture.digest) for picture in loaded], (self._size, 2), np.uint32)
-        pixels = padded(tiles, (self._size, max(map(len, tiles)), *tiles[0].shape[1:]), np.uint8)
-        return PictureBatch(list(pixels.swapaxes(0, 1)), keys)
+        return PictureBatch(split_tiles(jax.tree.map(stacked, *(picture.tiles for picture in loaded))), keys)
 
     def _connector_ids(self, jobs: Sequence[Job]) -> np.ndarray:
         ids = [list(map(self._checked.connector_ids, job.questions)) for job in jobs]
@@ -103,7 +106,7 @@ class Packer:
         return np.where(rows < 0, -1, rows % self._processor.tokens_per_tile) if self._processor.reads_prompt else rows
 
     def _trees(self, trees: Sequence[PromptTree], leaves: int) -> TreeBatch:
-        tokens = fine_bucket(max(tree.size for tree in trees))
+        tokens = fine_bucket(max(tree.size for tree in trees), self._processor.token_step)
         shape, hooks = (self._size, tokens), frozenset().union(*(tree.hooks for tree in trees))
         depth = DEPTH_STEP * (1 + max(int(each.tree.positions.max()) for each in trees) // DEPTH_STEP)
         marks: tuple = ()
@@ -112,7 +115,7 @@ class Packer:
             marks = edits[..., 0], edits[..., 1], self._image_tokens(trees, tokens)
         return TreeBatch(
             items=padded([each.tree.items for each in trees], shape),
-            positions=padded([each.tree.positions for each in trees], shape),
+            positions=padded([each.positions for each in trees], (*shape, *trees[0].positions.shape[1:])),
             ends=padded([each.tree.ends for each in trees], shape),
             leaves=padded([each.leaves for each in trees], (self._size, leaves)),
             marks=marks,
@@ -122,14 +125,14 @@ class Packer:
         )
 
     def _readers(self, jobs: Sequence[Job], kind: int) -> Readers:
-        rows, leaves, starts = [], [], []
+        rows, leaves, spans = [], [], []
         for job in jobs:
             assert job.earlier
             rows.append([reader.edit % EDIT_ROWS for reader in job.readers[kind]])
             leaves.append([job.earlier.leaf_of[reader.sequences] for reader in job.readers[kind]])
-            starts.append([list(map(job.earlier.image_start, read)) for read in leaves[-1]])
+            spans.append([list(map(job.earlier.image_span, read)) for read in leaves[-1]])
         shape = self._size, self._shape.contexts[kind], len(leaves[0][0])
-        return Readers(padded(rows, shape[:2]), padded(leaves, shape), padded(starts, shape))
+        return Readers(padded(rows, shape[:2]), padded(leaves, shape), padded(spans, (*shape, 2)))
 
     def _branches(self, jobs: Sequence[Job]) -> np.ndarray:
         """[B, M, 3], rule after rule."""
@@ -167,17 +170,17 @@ class Packer:
         def prompt_ids(place: int, each: Generation) -> np.ndarray:
             return padded([self._prompt_ids(jobs[place], each)], (1, self._prompt_room), fill=-1)[0]
 
-        image_starts = None
+        image_spans = None
         if self._sampler.watched:
             full_leaves = [job.branches[number][:, 0, 0, 0] if number in job.branches else () for job in jobs]
-            starts = [list(map(job.prompts.image_start, leaves)) for job, leaves in zip(jobs, full_leaves, strict=True)]
-            image_starts = padded(starts, (self._size, self._shape.answers[number]))
+            spans = [list(map(job.prompts.image_span, leaves)) for job, leaves in zip(jobs, full_leaves, strict=True)]
+            image_spans = padded(spans, (self._size, self._shape.answers[number], 2))
         params = SamplingParams(
             setting=column(lambda each: self._recipes[each.decoding].setting),
             key=self._by_answer(jobs, number, key, 2, dtype=np.uint32),
             limit=column(lambda each: each.limit),
             fixed_length=column(lambda each: each.fixed_length, dtype=bool),
-            image_start=image_starts,
+            image_span=image_spans,
             prompt=self._by_answer(jobs, number, prompt_ids, self._prompt_room) if rule.history else None,
         )
 

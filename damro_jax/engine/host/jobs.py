@@ -79,6 +79,8 @@ class Job:
     questions: list[str]
     """What the connector reads."""
     sources: set[int]
+    tile_tokens: int
+    """The most that one of its whole-image tiles makes, padding included."""
 
     @property
     def everyone(self) -> list[Generation]:
@@ -207,7 +209,7 @@ class JobMaker:
             yield part
 
     def _job(self, group: PictureGroup, generations: list[Generation]) -> Job:
-        questions: dict[str, int] = {}
+        processor, questions = self.checked.processor, dict[str, int]()
         main, earlier = (TreeBuilder(self.checked, group.layouts, questions) for _ in range(2))
         readers: dict[int, list[Reader]] = {}
 
@@ -244,4 +246,5 @@ class JobMaker:
             readers,
             list(questions),
             main.sources | earlier.sources,
+            max(map(processor.tile_tokens, group.layouts), default=processor.tokens_per_tile),
         )

@@ -8,7 +8,7 @@ import numpy as np
 from damro_jax.engine.host.jobs import Job
 from damro_jax.engine.host.shapes import FEW_JOBS, JobShape, bucket, bucket_below
 from damro_jax.nn.attention import QUERY_BLOCK
-from damro_jax.nn.config import DecoderConfig, VisionConfig
+from damro_jax.nn.config import DecoderConfig, TowerConfig
 from damro_jax.support.errors import DamroError
 
 # Steps that a cache has room for, in the order that it grows. Every size is another compiled loop, and every unused
@@ -65,7 +65,7 @@ class Footprint:
     """Bytes on one device, erring high."""
 
     config: DecoderConfig
-    vision: VisionConfig
+    vision: TowerConfig
     hardware: Hardware
     shape: JobShape
 
@@ -95,19 +95,13 @@ class Footprint:
         return entries * (cache + self._scores(self.shape.lanes) + 4 * self.shape.branches) + self._sampling
 
     @property
-    def _encoding(self) -> int:
-        """A tile in one layer of the vision tower."""
-        vision, patches = self.vision, self.vision.grid**2 + 1
-        return 8 * patches * (vision.hidden_size + vision.intermediate_size + vision.num_attention_heads * patches)
-
-    @property
     def prefill(self) -> int:
         """For each image. One batch is being read while the one before it is written to its slots."""
         config, tokens = self.config, self.shape.tokens
         activations = 16 * (config.hidden_size + config.intermediate_size // self.hardware.model_shards)
         cache = self._cache(2 * config.num_hidden_layers, self.hardware.itemsize)
         reading = tokens * (activations + self._scores(QUERY_BLOCK))
-        return tokens * cache + max(self._encoding, reading) + self._sampling
+        return tokens * cache + max(self.vision.working_bytes(self.shape.tile_tokens), reading) + self._sampling
 
 
 def _cache_sizes(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ def shapes_of(processor: Processor) -> Shapes:
         layers=decoder.num_hidden_layers,
         heads=decoder.num_attention_heads,
         tile_side=processor.side,
-        ranked_tokens=processor.grid**2,
+        ranked_tokens=processor.ranked_tokens,
         image_tokens=processor.tokens_per_tile,
     )
 

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import jax
@@ -56,7 +57,8 @@ class Scheduler:
         while jobs:
             outgrown: list[RunningJob] = []
             for group in group_by_shape(jobs):
-                footprint = Footprint(decoder.config, vision, hardware, shape_of(group, maker.recipes.rules, short))
+                shape = shape_of(group, maker.recipes.rules, short, self.checked.processor.token_step)
+                footprint = Footprint(decoder.config, vision, hardware, shape)
                 plan = make_plan(group, footprint, short=short, batch_size=self.batch_size)
                 self.counters["planned_bytes"] = max(self.counters["planned_bytes"], plan.device_bytes)
                 worker = Worker(self, group, plan)
@@ -90,7 +92,8 @@ class Worker:
         fields: Any = [field_table(table.views) for table in hooks]
         tables = Tables(tuple(map(recipes.settings, self.plan.shape.answers)), tuple(stops), tuple(fields))
         kinds = tuple(table.kind for table in hooks)
-        sampler = Sampler(rules, kinds, tuple(processor.end_ids), probe, processor.tokens_per_tile)
+        image_tokens = self.plan.shape.tile_tokens if probe or self.plan.shape.contexts else 0
+        sampler = Sampler(rules, kinds, tuple(processor.end_ids), probe, image_tokens)
         return sampler, jax.device_put(tables, NamedSharding(self.mesh, PartitionSpec()))
 
     def first_tokens_only(self) -> Results:
@@ -176,8 +179,10 @@ class Worker:
     def _read_prefill(self, batch: list[RunningJob], output: PrefillOutput) -> None:
         first_tokens, saliency, orders = jax.device_get(output)
         for running, place in zip(batch, self.plan.places(len(batch)), strict=True):
-            running.orders = {source: [order[place] for order in own] for source, own in orders.items()}
-            running.saliency = saliency[place] if self.sampler.probe and saliency is not None else None
+            counts = [prod(self.checked.processor.token_grid(layout)) for layout in running.job.group.layouts]
+            for source, own in orders.items():
+                running.orders[source] = [order[place, :count] for order, count in zip(own, counts, strict=True)]
+            running.saliency = None if saliency is None else saliency[place, : counts[0]]
             for rule, (draws, yes_no, given) in zip(self.plan.shape.answers, first_tokens, strict=True):
                 columns = running.job.generations.get(rule, ()), yes_no[place].tolist(), given[place].tolist()
                 for generation, chances, logprob in zip(*columns, strict=False):

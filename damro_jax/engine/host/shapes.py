@@ -26,16 +26,17 @@ def bucket_below(count: int) -> int:
     return power * 3 // 2 if count >= power * 3 // 2 else power
 
 
-def fine_bucket(tokens: int) -> int:
-    """Round up by 32 tokens, or a sixteenth, at most."""
-    return tokens + -tokens % max(32, (1 << tokens.bit_length() - 1) // 16)
+def fine_bucket(tokens: int, step: int = 32) -> int:
+    """Round up by `step` tokens, or a sixteenth, at most."""
+    return tokens + -tokens % max(step, (1 << tokens.bit_length() - 1) // 16)
 
 
 def group_by_shape(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     """Groups of jobs, largest first, that can share a pool without much padding."""
 
-    def structure(job: Job) -> tuple[int, list[int]]:
-        return len(job.group.pictures), sorted(job.readers)
+    def structure(job: Job) -> tuple[int, list[int], int]:
+        # A view that reads an earlier pass is shown the picture's padding, which must not depend on other jobs.
+        return len(job.group.pictures), sorted(job.readers), job.tile_tokens if job.readers else 0
 
     by_width: list[list[Job]] = []
     for _, alike in groupby(sorted(jobs, key=structure), structure):
@@ -60,6 +61,7 @@ class JobShape:
     """Sizes that hold any one of the jobs."""
 
     tokens: int
+    tile_tokens: int
     leaves: int
     lanes: int
     """Tokens that a slot reads at each step."""
@@ -81,8 +83,8 @@ def _lanes(job: Job, short: bool) -> int:
     return max(min(job.branch_count, likely), *(beams * branches for beams, branches in shapes))
 
 
-def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool) -> JobShape:
-    tokens = fine_bucket(max(job.prompts.size for job in jobs))
+def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool, token_step: int = 32) -> JobShape:
+    tokens = fine_bucket(max(job.prompts.size for job in jobs), token_step)
     if len(jobs) <= FEW_JOBS:
         tokens = COARSE_STEP * bucket(-(-tokens // COARSE_STEP))
     lanes = max(_lanes(job, short) for job in jobs)
@@ -92,6 +94,7 @@ def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool) -> JobShap
     early = {rule: sum(bool(readout.depths) for readout in rule.readouts) for rule in beams}
     return JobShape(
         tokens=tokens,
+        tile_tokens=max(job.tile_tokens for job in jobs),
         leaves=bucket(max(len(job.prompts.leaves) for job in jobs)),
         lanes=lanes + -lanes % 4 if lanes > 4 else lanes,
         answers=answers,

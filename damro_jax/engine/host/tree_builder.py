@@ -15,6 +15,8 @@ from damro_jax.inputs.messages import Conversation
 
 class PromptTree(NamedTuple):
     tree: Tree
+    positions: np.ndarray
+    """Each token's depth in the tree, or [tokens, axes] where the family gives it positions of its own."""
     edits: np.ndarray
     """[tokens, 2]: each token's edit and context."""
     leaves: np.ndarray
@@ -32,11 +34,12 @@ class PromptTree(NamedTuple):
         """Each token's row among its picture's features; -1 for text."""
         return np.where(self.tree.items < 0, (-1 - self.tree.items) % PICTURE_ROWS, -1)
 
-    def image_start(self, leaf: int) -> int:
-        """Where a leaf's first whole-image tile lies, which has its features' first rows; -1 if it sees none."""
+    def image_span(self, leaf: int) -> tuple[int, int]:
+        """Where a leaf's first whole-image tile starts, which has its features' first rows, and how many run on."""
         path = self.tree.path(self.leaves[leaf])
         rows = self.image_tokens()[path]
-        return int(path[np.where(rows < 0, PICTURE_ROWS, rows).argmin()]) if rows.max() >= 0 else -1
+        first = int(np.where(rows < 0, PICTURE_ROWS, rows).argmin())
+        return int(path[first]), int(np.cumprod(rows[first:] >= 0).sum())
 
 
 class TreeBuilder:
@@ -45,6 +48,7 @@ class TreeBuilder:
         self._checked, self._layouts, self._questions = checked, layouts, questions
         self._numbers: dict[tuple, int] = {}
         self._sequences: list[np.ndarray] = []
+        self._positions: list[np.ndarray] = []
         self._tags = {(0, 0): 0}
         self.sources: set[int] = set()
 
@@ -65,8 +69,10 @@ class TreeBuilder:
             first_row += question * processor.tokens_per_tile
         if branch.source is not None:
             self.sources.add(branch.source)
-        sequence = np.concatenate([items - first_row * (items < 0), np.array(tokens, np.int32)], dtype=np.int32)
-        sequence = sequence.view(np.uint32).astype(np.int64)
+        sequence = np.concatenate([items, np.array(tokens, np.int32)], dtype=np.int32)
+        if (positions := processor.positions(sequence, self._layouts, branch.shown)) is not None:
+            self._positions.append(positions)
+        sequence = (sequence - first_row * (sequence < 0)).astype(np.int32).view(np.uint32).astype(np.int64)
         if branch.edit:
             first = {"all": 0, "last": len(items) - 1, "new": len(items)}[checked.recipes.edits[branch.edit].tokens]
             sequence[first:] += self._tags.setdefault((branch.edit, context), len(self._tags)) << 32
@@ -78,4 +84,14 @@ class TreeBuilder:
         leaves, leaf_of = np.unique(merged.leaves, return_inverse=True)
         used = np.unique(edits[:, 0]).tolist() if len(self._tags) > 1 else []
         hooks = {self._checked.recipes.edits[edit].kind for edit in used if edit}
-        return PromptTree(merged._replace(items=merged.items.astype(np.int32)), edits, leaves, leaf_of, hooks)
+        tree = merged._replace(items=merged.items.astype(np.int32))
+        return PromptTree(tree, self._merged_positions(tree), edits, leaves, leaf_of, hooks)
+
+    def _merged_positions(self, tree: Tree) -> np.ndarray:
+        """Sequences that share a token share all before it, and so agree on its position."""
+        if not self._positions:
+            return tree.positions
+        merged = np.empty((len(tree.items), self._positions[0].shape[1]), np.int32)
+        for leaf, own in zip(tree.leaves, self._positions, strict=True):
+            merged[tree.path(leaf)] = own
+        return merged
