@@ -32,6 +32,13 @@ def _is_requests(value: Any) -> bool:
     return isinstance(value, Request) or (isinstance(value, list) and all(isinstance(each, tuple) for each in value))
 
 
+def _is_several_answers(value: Any) -> bool:
+    """As against one answer, which may itself be a list of token ids."""
+    if isinstance(value, np.ndarray):
+        return value.ndim == 2
+    return isinstance(value, list | tuple) and bool(value) and not isinstance(value[0], Integral)
+
+
 def _requests(image: Any, prompt: Any, settings: dict[str, Any]) -> tuple[list[Request], bool]:
     """The requests that a call stands for, and whether it named just one. Takes their keywords out of `settings`."""
     messages, system = settings.pop("messages", None), settings.pop("system", None)
@@ -130,9 +137,9 @@ class Model(LoadedModel):
         if prompt is not None and (answer is None or answer is NO_ANSWER) and _is_requests(image):
             prompt, answer = None, prompt
         requests, single = _requests(image, prompt, settings)
-        one_answer = single and not (isinstance(answer, list) and answer and not isinstance(answer[0], Integral))
-        answers = [answer] * len(requests) if one_answer or isinstance(answer, str) or answer is NO_ANSWER else answer
-        if answers is None or (not single and len(answers) != len(requests)):
+        listed = _is_several_answers(answer)
+        answers, one_answer = answer if listed else [answer] * len(requests), single and not listed
+        if not single and len(answers) != len(requests):
             raise DamroError(f"give an answer for each of the {len(requests)} requests")
         pairs = list(zip(cycle(requests), map(self._answer_ids, answers)))
         # With no answer, a probe still sees the first step. Its token is never looked at.

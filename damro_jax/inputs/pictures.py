@@ -95,7 +95,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise DamroError(f"{name}: larger than the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except FileNotFoundError:
-        raise DamroError(f"{name}: no such image") from None
+        raise DamroError(f"{name}: no such image" + "; web addresses are not fetched" * ("://" in name)) from None
     except UnidentifiedImageError:
         raise DamroError(f"{name}: not an image in a known format") from None
     except (OSError, SyntaxError, ValueError) as error:

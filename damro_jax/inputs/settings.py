@@ -72,6 +72,8 @@ class Sampling:
     stop: tuple[str, ...] = setting((), "end the answer before this text; may be given several times", "TEXT")
 
     def __post_init__(self) -> None:
+        if self.greedy not in (True, False):
+            raise DamroError(f"greedy must be true or false, not {self.greedy!r}")
         if self.temperature == 0:
             raise DamroError("--temperature must be above 0; use --greedy for the likeliest token")
         require("temperature", self.temperature, 1e-6, 1e6)

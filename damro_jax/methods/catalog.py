@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from types import ModuleType
@@ -92,9 +92,19 @@ def find_method(method: Any) -> Method:
     return METHODS[method.lower()]()
 
 
+def _refuse_unknown(methods: Sequence[Method], names: Iterable[str]) -> None:
+    known = set().union(*map(settings_of, (*methods, Sampling, *METHODS.values())))
+    for name in names:
+        if name not in known:
+            raise DamroError(
+                f"unknown setting {name!r}; choose from {', '.join(get_close_matches(name, known) or sorted(known))}"
+            )
+
+
 def make_decoding(method: str | Method = "damro", **settings: Any) -> Decoding:
-    """Split flat settings between a method and its sampling. Other methods' settings are passed over."""
+    """Split flat settings between a method and its sampling. Other built-in methods' settings are passed over."""
     method = find_method(method)
+    _refuse_unknown([method], [name for name, value in settings.items() if value is not None])
 
     def for_fields_of(kind: Any) -> dict[str, Any]:
         return {name: value for name, value in settings.items() if name in settings_of(kind) and value is not None}
@@ -114,12 +124,7 @@ def refuse_unused(methods: Sequence[Method], settings: dict[str, Any]) -> None:
     unused = [
         name for name, value in settings.items() if value is not None and name not in offered | settings_of(Sampling)
     ]
-    known = offered.union(*map(settings_of, (Sampling, *METHODS.values())))
-    for name in unused:
-        if name not in known:
-            raise DamroError(
-                f"unknown setting {name!r}; choose from {', '.join(get_close_matches(name, known) or sorted(known))}"
-            )
+    _refuse_unknown(methods, unused)
     if not unused:
         return
     names = " or ".join(dict.fromkeys(method.name for method in methods))
