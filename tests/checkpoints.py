@@ -38,15 +38,22 @@ def tensor(name, shape):
     return gain * noise / np.sqrt(np.prod(shape[1:]))
 
 
-def build(name, folder):
-    """Write the family's checkpoint into `folder`, in float16, and return the folder. `name` may end in "-tied"."""
+def tensor_shapes(folder):
+    """By the hub's names, as transformers builds the model from the folder's config."""
     from transformers import AutoConfig
 
     from convert.layout import hub_shapes, skeleton
 
+    return hub_shapes(skeleton(AutoConfig.from_pretrained(folder)))
+
+
+def build(name, folder, shapes=None):
+    """Write the family's checkpoint into `folder`, in float16, and return the folder. `name` may end in "-tied".
+
+    Given its tensors' `shapes`, this needs no PyTorch.
+    """
     family = name.removesuffix("-tied")
     folder = write_folder(family, replace(SHAPES[family], tied=name != family), Path(folder))
-    shapes = hub_shapes(skeleton(AutoConfig.from_pretrained(folder)))
-    tensors = {key: tensor(key, shape).astype(np.float16) for key, shape in shapes.items()}
+    tensors = {key: tensor(key, shape).astype(np.float16) for key, shape in (shapes or tensor_shapes(folder)).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
