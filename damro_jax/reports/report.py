@@ -89,7 +89,9 @@ class Report:
 
 def _size(evaluation: Evaluation) -> str:
     questions = evaluation.task.questions
-    return f"{len(questions):,} prompts on {len({question.path for question in questions}):,} images"
+    return (
+        f"{len(questions):,} prompts on {len({path for question in questions for path in question.pictures}):,} images"
+    )
 
 
 def _bullets(lines: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import compress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from damro_jax.inputs.requests import Request, Result
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import digest, file_digest
-from damro_jax.tasks.base import Answer, Answers, Task
+from damro_jax.tasks.base import Answer, Answers, Question, Task
 
 Lengths = int | Sequence[int] | np.ndarray | None
 Entry = Sequence[Any]
@@ -26,19 +27,24 @@ def entry_for(request: int, variant: int, result: Result) -> Entry:
 
 class Work:
     def __init__(self, task: Task, family: str, variants: int, lengths: Lengths = None) -> None:
-        questions, numbers = task.questions, dict[tuple[str, str, Any], int]()
-        keys = zip(questions, _per_question(lengths, len(questions)), strict=True)
-        places = (numbers.setdefault((q.path, task.prompt(q, family), length), len(numbers)) for q, length in keys)
-        self._places = {split: [next(places) for _ in asked] for split, asked in task.splits.items()}
-        self.requests = [Request(path, prompt) for path, prompt, _ in numbers]
-        self.lengths = None if lengths is None else [length for _, _, length in numbers]
+        def request_for(question: Question) -> Request:
+            if chat := question.chat:
+                return Request(chat.paths, chat.turns)
+            return Request(question.path, task.prompt(question, family))
 
-        names = {question.path: question.image for question in questions}
-        image_numbers = {path: number for number, path in enumerate(names)}
-        self._images = np.array([image_numbers[path] for path, _, _ in numbers])
-        self._names = names
+        questions, numbers = task.questions, dict[tuple[Request, Any], int]()
+        keys = zip(map(request_for, questions), _per_question(lengths, len(questions)), strict=True)
+        places = (numbers.setdefault(key, len(numbers)) for key in keys)
+        self._places = {split: [next(places) for _ in asked] for split, asked in task.splits.items()}
+        self.requests = [request for request, _ in numbers]
+        self.lengths = None if lengths is None else [length for _, length in numbers]
+
+        self._names = {path: name for question in questions for path, name in question.pictures.items()}
+        groups: dict[Any, int] = {}
+        self._images = np.array([groups.setdefault(request.pictures, len(groups)) for request in self.requests])
         rows = [(task.recorded_id(question), question.image, question.label) for question in questions]
-        self.digest = digest([list(self._places.items()), rows, [key[1:] for key in numbers]])
+        prompts = [(request.prompt, length) for request, length in numbers]
+        self.digest = digest([list(self._places.items()), rows, prompts])
         """Changes with the questions, their order and their prompts, but not with where the files lie."""
 
         self._answers: list[list[Any]] = [[None] * len(self.requests) for _ in range(variants)]
@@ -65,8 +71,9 @@ class Work:
 
     def changed_images(self, earlier: list[list[str]]) -> list[str]:
         """Those that have answers already, but are not what they were."""
-        answered = np.unique(self._images[self.done().any(1)])
-        return [self.image_digests[n][0] for n in answered if self.image_digests[n] not in earlier[n : n + 1]]
+        answered = {path for request in compress(self.requests, self.done().any(1)) for path in request.pictures}
+        now = enumerate(zip(self._names, self.image_digests, strict=True))
+        return [pair[0] for n, (path, pair) in now if path in answered and pair not in earlier[n : n + 1]]
 
     def answers(self, variant: int) -> Answers:
         return {split: [self._answers[variant][place] for place in places] for split, places in self._places.items()}

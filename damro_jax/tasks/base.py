@@ -6,7 +6,16 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from damro_jax.inputs.messages import Conversation
 from damro_jax.support.files import json_lines
+
+
+class Chat(NamedTuple):
+    """A question that is a whole conversation, with any number of pictures."""
+
+    turns: Conversation
+    images: tuple[str, ...]
+    paths: tuple[str, ...] = ()
 
 
 class Question(NamedTuple):
@@ -21,6 +30,13 @@ class Question(NamedTuple):
     """Keys to hand on to the answer's row."""
     path: str = ""
     """Where the image was found."""
+    chat: Chat | None = None
+    """With one, `image` and `text` only describe the question: its pictures' names, and its last message."""
+
+    @property
+    def pictures(self) -> dict[str, str]:
+        """Each picture's name, by its path."""
+        return dict(zip(self.chat.paths, self.chat.images, strict=True)) if self.chat else {self.path: self.image}
 
 
 class Answer(NamedTuple):

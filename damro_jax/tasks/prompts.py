@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from damro_jax.inputs.messages import last_question, read_messages
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName
 from damro_jax.support.progress import remark
 from damro_jax.tasks import downloads
-from damro_jax.tasks.base import IMAGES, Option, Question, Task
+from damro_jax.tasks.base import IMAGES, Chat, Option, Question, Task
 from damro_jax.tasks.questions import QuestionFiles, by_id, question_files, read_splits
 from damro_jax.tasks.reader import Block, Reader
 from damro_jax.tasks.records import Record
@@ -28,7 +29,7 @@ class Custom(Task):
     name = "custom"
     title = "Prompts"
     about = "your own images and prompts"
-    options = Option("questions", "FILE", "JSON lines of `image` and `prompt`", many=True), IMAGES
+    options = Option("questions", "FILE", "JSON lines of `image` and `prompt`, or of `messages`", many=True), IMAGES
     # As in `generate`, so that both give the same answer.
     defaults_for = "caption"
 
@@ -55,16 +56,31 @@ def load_qa90(questions: QuestionFiles | None = None, images: PathName | None = 
     return Qa90(*read_splits(files, convert, images, unique=lambda asked: (by_id(asked), asked.image, asked.text)))
 
 
+def read_chat(record: Record) -> Chat:
+    try:
+        if other := record.key("image", *PROMPT_KEYS):
+            raise DamroError(f"'messages' holds the pictures and the prompt, so rename or remove {other!r}")
+        images, turns = read_messages(record.value("messages"))
+        if not all(isinstance(image, str) and image.strip() for image in images):
+            raise DamroError("each picture in 'messages' must be the name of a file")
+    except DamroError as error:
+        raise DamroError(f"{record.where}: {error}") from None
+    return Chat(turns, tuple(image.strip() for image in images))
+
+
 def load_custom(
     questions: QuestionFiles | None = None, images: PathName | None = None, *, first_release: bool = False
 ) -> Custom:
-    """Rows of `image` and `prompt`, with an optional id. Other keys are handed on to the answers."""
+    """Rows of `image` and `prompt`, or of `messages`, with an optional id. Other keys are handed on to the answers."""
 
     def convert(record: Record) -> Question:
-        image, prompt = record.text("image"), record.text(*PROMPT_KEYS, strip=False)
+        if chat := read_chat(record) if record.key("messages") and not first_release else None:
+            image, prompt = ", ".join(chat.images), last_question(chat.turns)
+        else:
+            image, prompt = record.text("image"), record.text(*PROMPT_KEYS, strip=False)
         used = ("image", "question_id", record.key(*PROMPT_KEYS))
         extra = {key: value for key, value in record.original.items() if key.strip().lower() not in used}
-        return Question(record.where, record.id("question_id", "id"), image, prompt, extra=extra)
+        return Question(record.where, record.id("question_id", "id"), image, prompt, extra=extra, chat=chat)
 
     if not questions:
         raise DamroError("custom needs --questions FILE, with an `image` and a `prompt` on each line")

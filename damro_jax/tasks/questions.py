@@ -79,20 +79,28 @@ class ImageFinder:
 
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
-        self._paths: dict[tuple[Path, str], str] = {}
+        self._paths: dict[Path, dict[str, str]] = {}
         self._to_fetch: dict[str, None] = {}
         self._names: dict[Path, dict[ImageId, list[str]]] = {}
 
     def locate(self, questions: Sequence[Question], folder: Path | None, beside: Path) -> list[Question]:
-        questions = [q if q.image else q._replace(image=self._name_of(q.id, folder or beside)) for q in questions]
-        paths: dict[str, str] = {}
+        home = folder or beside
+        paths = self._paths.setdefault(home, {})
+
+        def found(question: Question, name: str) -> str:
+            if name not in paths:
+                paths[name] = self._find(question, home, name, may_fetch=not folder)
+            return paths[name]
+
+        located = []
         for question in questions:
-            if question.image not in paths:
-                key = folder or beside, question.image
-                if key not in self._paths:
-                    self._paths[key] = self._find(question, *key, may_fetch=not folder)
-                paths[question.image] = self._paths[key]
-        return [question._replace(path=paths[question.image]) for question in questions]
+            if chat := question.chat:
+                chat = chat._replace(paths=tuple(found(question, name) for name in chat.images))
+                located.append(question._replace(chat=chat))
+            else:
+                image = question.image or self._name_of(question.id, home)
+                located.append(question._replace(image=image, path=found(question, image)))
+        return located
 
     def fetch(self) -> None:
         downloads.fetch_photographs(list(self._to_fetch))
