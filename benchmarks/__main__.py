@@ -30,6 +30,7 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     **{f"qwen2.5-vl-{task}": (f"workloads:{task}", "qwen2.5-vl") for task in ("pope", "captions")},
     "methods": ("workloads:methods",),
     "grid": ("workloads:grid",),
+    **{f"each-method-{task}": ("workloads:each_method", task) for task in ("pope", "captions")},
     "scaling": ("workloads:scaling",),
     "startup": ("commands:startup",),
     "loading": ("commands:loading",),

@@ -1,13 +1,17 @@
 """The workloads that generate, with their sizes and targets."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.inputs import ONE_WORD, Job, caption_job, conversation_job, pope_job
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import thin_subject
+from damro_jax.cli.options import METHOD_NAMES
 
 ORIGINAL = {"method": "original"}
+POPE_COST_LIMITS = {"pai": 1.15, "dola": 1.15, "deco": 1.15, "icd": 1.8}
 
 
 def questions(bench: Bench, family: str, images: int) -> Job:
@@ -81,7 +85,7 @@ def captions(bench: Bench, family: str = "llava") -> Outcome:
     return Outcome(str(subject), [ours, *baselines], figures)
 
 
-def relative_cost(bench: Bench, base: Job, others: list[tuple[Job, float]]) -> Outcome:
+def relative_cost(bench: Bench, base: Job, others: Sequence[tuple[Job, float | None]]) -> Outcome:
     """Each of `others` over `base`, against its limit."""
     subject = bench.subject("llava")
     first, *rest = bench.ours(subject, base, *(job for job, _ in others))
@@ -107,6 +111,18 @@ def methods(bench: Bench) -> Outcome:
     job = questions(bench, "llava", bench.size("images", cpu=4, accelerator=500))
     four = {"method": ["original", "vcd", "m3id", "damro"]}
     return relative_cost(bench, job, [(replace(job, name="four methods", settings=four), 2.3)])
+
+
+def each_method(bench: Bench, task: str) -> Outcome:
+    """Every method alone, and DAMRO with beams, over DAMRO."""
+    if task == "pope":
+        job, limits = questions(bench, "llava", bench.size("images", cpu=2, accelerator=500)), POPE_COST_LIMITS
+    else:
+        job, limits = caption_job(bench.scratch, bench.size("images", cpu=2, accelerator=500)), {}
+    others: dict[str, dict[str, Any]] = {name: {"method": name} for name in METHOD_NAMES if name != "damro"}
+    others["damro, 5 beams"] = {"method": "damro", "beams": 5}
+    jobs = [(replace(job, name=name, settings=settings), limits.get(name)) for name, settings in others.items()]
+    return relative_cost(bench, job, jobs)
 
 
 def grid(bench: Bench) -> Outcome:
