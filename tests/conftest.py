@@ -15,6 +15,8 @@ PHOTO_SIZES = ((96, 72), (60, 90), (64, 64), (131, 47), (80, 60), (45, 101))
 
 # Before JAX starts, and inherited by the commands that tests run. It does not touch an accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# The models are tiny, and PyTorch's threads only spin while other workers need the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_configure(config):
