@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import compress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -71,7 +70,8 @@ class Work:
 
     def changed_images(self, earlier: list[list[str]]) -> list[str]:
         """Those that have answers already, but are not what they were."""
-        answered = {path for request in compress(self.requests, self.done().any(1)) for path in request.pictures}
+        begun = (self.requests[n] for n in np.flatnonzero(self.done().any(1)))
+        answered = {path for request in begun for path in request.pictures}
         now = enumerate(zip(self._names, self.image_digests, strict=True))
         return [pair[0] for n, (path, pair) in now if path in answered and pair not in earlier[n : n + 1]]
 

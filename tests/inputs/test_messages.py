@@ -70,7 +70,7 @@ def test_the_command_python_and_rows_agree(damro, tiny, folder, photos, tmp_path
     written = read_rows(answers := tmp_path / "run/answers/damro/rows.jsonl")
     assert [row["output"] for row in written] == [*expected, expected[1]]
     assert written[0]["Messages"] == conversations[0]
-    assert damro("compare", answers, answers, "--json")["task"] == "custom"
+    assert damro("compare", answers, answers, "--json")["comparisons"][0]["answers"] == len(rows)
 
 
 def test_a_users_text_spells_no_special_token(family, folder):
