@@ -35,6 +35,7 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     "startup": ("commands:startup",),
     "loading": ("commands:loading",),
     "scoring": ("commands:scoring",),
+    "tables": ("commands:tables",),
     "study": ("commands:study",),
     "inspect": ("commands:inspect",),
 }

@@ -6,24 +6,31 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from benchmarks.bench import Bench
-from benchmarks.inputs import caption_job, chair_files, conversation_job
+from benchmarks.inputs import caption_job, chair_files, conversation_job, image_name
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import SMOLVLM
 from benchmarks.timing import Timing, isolated
 from benchmarks.vocabulary import OBJECTS
 from damro_jax.attention_maps.consistency import PROMPT
 from damro_jax.cli import COMMANDS
+from damro_jax.inputs.settings import Sampling
 from damro_jax.support.errors import DamroError
-from damro_jax.support.files import json_lines, write_file
+from damro_jax.support.files import json_lines, write_file, write_json
+from damro_jax.tasks.base import Answer, Question
+from damro_jax.tasks.pope import Pope
 
 CAPTIONS = 5000
+METHODS = ("original", "damro", "vcd", "m3id", "pai", "vista", "dola", "deco", "icd", "outliers-only")
+IMAGES, QUESTIONS_AN_IMAGE = 500, 6
 
 
 def command(bench: Bench, name: str, *flags: str, **options: Any) -> float:
@@ -99,6 +106,40 @@ def scoring(bench: Bench) -> Outcome:
     score = partial(command, bench, "score", "chair", answers=answers, **chair_files(bench.scratch, CAPTIONS))
     timing = cold_and_warm(bench, "score chair", f"{CAPTIONS} captions of 100 words", score, 3)
     return Outcome("the whole command, with intervals", [timing], [Figure("warm", timing.warm, "s", at_most=2)])
+
+
+def write_pope_run(folder: Path) -> None:
+    """A finished run of POPE's size, with random answers. No command below needs a model."""
+    random, splits = np.random.default_rng(0), dict[str, list[Question]]()
+    for split in Pope.paper_splits:
+        splits[split] = []
+        for number in range(IMAGES * QUESTIONS_AN_IMAGE):
+            text, label = f"Is there a {random.choice(OBJECTS)} in the image?", "no" if number % 2 else "yes"
+            image = image_name(number // QUESTIONS_AN_IMAGE)
+            splits[split].append(Question("", number + 1, image, text, label, {"label": label}))
+    task = Pope(splits)
+    for method in METHODS:
+        answers = {}
+        for split, asked in splits.items():
+            says_yes = task.positives(split) == (random.random(len(asked)) < 0.85)
+            answers[split] = [Answer("Yes" if yes else "No", "eos", 2) for yes in says_yes]
+        for name, text in task.answer_files(answers, "model").items():
+            write_file(folder / "answers" / method / name, text)
+    methods = {name: {"method": name} | asdict(Sampling()) for name in METHODS}
+    settings = {"task": task.name, "prompt": "{question}", "questions": "", "model": {"as_released": False}}
+    data = {"questions": {split: len(asked) for split, asked in splits.items()}}
+    record = {"format": 1, "model": "model", "settings": settings | {"methods": methods}, "data": data}
+    write_json(folder / "run.json", record)
+    write_json(folder / "images.json", [])
+
+
+def tables(bench: Bench) -> Outcome:
+    write_pope_run(run := bench.scratch / "pope-run")
+    work = f"{len(METHODS)} methods on {3 * IMAGES * QUESTIONS_AN_IMAGE:,} questions"
+    lines = [("table", str(run)), ("compare", str(run)), ("score", "pope", "--answers", str(run))]
+    timings = [cold_and_warm(bench, line[0], work, partial(command, bench, *line), 3) for line in lines]
+    figures = [Figure(timing.name, timing.warm, "s", at_most=5) for timing in timings]
+    return Outcome("whole commands, with intervals", timings, figures)
 
 
 def study(bench: Bench) -> Outcome:

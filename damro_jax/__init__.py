@@ -19,6 +19,7 @@ _HOMES = {
     "Score": "inputs.requests",
     "inspect_attention": "attention_maps.inspection",
     "load": "model",
+    "results_table": "reports.results_table",
     "run_evaluation": "reports.results",
     "study_attention": "attention_maps.study",
 }

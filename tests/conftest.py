@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from damro_jax.tasks.pope import PARSERS
 from tests.support import SYNONYMS, pope_rows, write_rows
 
 FAMILIES = ("llava", "llava-next", "instructblip", "smolvlm")
@@ -103,6 +104,12 @@ def damro(capsys):
         return json.loads(run.out) if "--json" in arguments else run.out
 
     return run
+
+
+@pytest.fixture
+def varied_verdicts(monkeypatch):
+    """A random model never says yes or no. Under this parser its answers count as a mix of the two."""
+    monkeypatch.setitem(PARSERS, "default", lambda text, label: "yes" if len(text) % 2 else "no")
 
 
 @pytest.fixture

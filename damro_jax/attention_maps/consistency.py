@@ -7,7 +7,7 @@ import numpy as np
 
 from damro_jax.runs.folder import load_task_for
 from damro_jax.runs.hosts import Hosts
-from damro_jax.scoring.intervals import estimate, resampled_sums
+from damro_jax.scoring.intervals import Estimate, Statistic, between_groups, jackknife_sums
 from damro_jax.support.files import PathName
 from damro_jax.tasks.base import Task
 from damro_jax.tasks.registry import StudiedTask
@@ -41,27 +41,27 @@ def totals(caption: Caption) -> np.ndarray:
     return sums
 
 
-def intervals(draws: np.ndarray) -> dict[str, Any]:
-    """From [draws, measures]. A group with no members has None throughout."""
-    found = [
-        {name: None if np.isnan(value) else value for name, value in estimate(column)._asdict().items()}
-        for column in draws.T
-    ]
+def as_json(measures: Sequence[Estimate], measured: bool) -> dict[str, Any]:
+    """A group with no members has None throughout."""
+    found = [each._asdict() if measured else dict.fromkeys(Estimate._fields) for each in measures]
     return {"H": found[:-1], "F": found[-1]}
+
+
+def group_means(counts: np.ndarray) -> list[Statistic]:
+    """Each measure's mean over a group's units, from [images, 1 + measures]."""
+    sums, has_units = jackknife_sums(counts), counts[:, 0] > 0
+    means = sums[:, 1:] / np.where(sums[:, :1] > 0, sums[:, :1], 1)
+    return [Statistic(replicates, has_units / max(has_units.sum(), 1), top=1) for replicates in means.T]
 
 
 def summarise(captions: Sequence[Caption]) -> dict[str, Any]:
     """By level: each group's count, H and F, and the difference, hallucinated minus true."""
-    sums = resampled_sums(np.stack([totals(caption) for caption in captions]))
-    with np.errstate(invalid="ignore"):
-        means = sums[..., 1:] / sums[..., :1]
-    return {
-        level: {
-            **{
-                group: {"count": int(sums[0, row, column, 0]), **intervals(means[:, row, column])}
-                for column, group in enumerate(GROUPS)
-            },
-            "difference": intervals(means[:, row, 0] - means[:, row, 1]),
-        }
-        for row, level in enumerate(LEVELS)
-    }
+    counts, levels = np.stack([totals(caption) for caption in captions]), {}
+    for row, level in enumerate(LEVELS):
+        means = [group_means(counts[:, row, column]) for column in range(len(GROUPS))]
+        sizes = counts[:, row, :, 0].sum(0)
+        levels[level] = {
+            group: {"count": int(size), **as_json([each.estimate for each in measures], size > 0)}
+            for group, size, measures in zip(GROUPS, sizes, means, strict=True)
+        } | {"difference": as_json(list(map(between_groups, *means)), sizes.all())}
+    return levels

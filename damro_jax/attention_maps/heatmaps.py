@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from damro_jax.attention_maps.observations import Observations
 from damro_jax.support.errors import DamroError
@@ -17,6 +17,8 @@ SIDE = 672
 """The longer side of a saved map, in pixels: a whole number of cells for grids of 8, 16 and 24."""
 SMALLEST_CELL = 8
 OUTLIER_COLOUR = "#22e0ff"
+BAR, LEAST_WIDTH = 64, 420
+"""Of the strip under a saved map, which holds its colour bar: the height, and the width that its labels need."""
 
 
 @cache
@@ -50,6 +52,20 @@ def overlay(picture: Image.Image, attention: np.ndarray, outliers: list[int]) ->
     return painted
 
 
+def with_colour_bar(painted: Image.Image, peak: float) -> Image.Image:
+    """`peak` is the share of the map that its strongest cell holds."""
+    width, top, margin = max(painted.width, LEAST_WIDTH), painted.height, 12
+    sheet = Image.new("RGB", (width, top + BAR), "white")
+    sheet.paste(painted)
+    bar = Image.fromarray(palette()[None, :, :3]).resize((width - 2 * margin, 18), Image.Resampling.NEAREST)
+    sheet.paste(bar, (margin, top + margin))
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(18)
+    labels = {"la": "0%", "ma": "share of this map's attention", "ra": f"{100 * peak:.3g}%"}
+    for x, (anchor, text) in zip((margin, width // 2, width - margin), labels.items(), strict=True):
+        draw.text((x, top + 36), text, "black", font, anchor)
+    return sheet
+
+
 def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
     stream = BytesIO()
     image.save(stream, kind, **options)
@@ -68,11 +84,12 @@ def save_maps(inspection: Observations, folder: Path) -> None:
     if inspection.checkpoint.processor.tokens_are_patches:
         for name, answer in inspection.answers.items():
             rows = answer.attention.reshape(-1, *inspection.vision_attention.shape)
-            maps |= {folder / name / f"{position:04d}.png": row for position, row in enumerate(rows)}
+            maps |= {folder / name / f"{position:04d}.png": row for position, row in enumerate(rows, 1)}
 
     def save(path: Path) -> None:
         painted = overlay(inspection.picture, maps[path], inspection.outlier_indices)
-        write_file(path, encoded(painted, "PNG", compress_level=1))
+        sheet = with_colour_bar(painted, maps[path].max() / (maps[path].sum() or 1))
+        write_file(path, encoded(sheet, "PNG", compress_level=1))
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(save, maps))

@@ -8,12 +8,22 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from damro_jax.attention_maps.heatmaps import OUTLIER_COLOUR, encoded, map_size, palette
+from damro_jax.attention_maps.heatmaps import BAR, LEAST_WIDTH, OUTLIER_COLOUR, encoded, map_size, palette
 from damro_jax.attention_maps.observations import InspectedAnswer, Observations
 from damro_jax.attention_maps.probes import CANDIDATES
 from damro_jax.attention_maps.spelling import common_length
+from damro_jax.methods.api.views import hooks_of
 
-TITLES = {"damro": "DAMRO", "vcd": "VCD", "m3id": "M3ID"}
+TITLES = {
+    "damro": "DAMRO",
+    "vcd": "VCD",
+    "m3id": "M3ID",
+    "pai": "PAI",
+    "vista": "VISTA",
+    "dola": "DoLa",
+    "deco": "DeCo",
+    "icd": "ICD",
+}
 VISION_RULES = {
     "instructblip": "The class token's attention in the second-last layer, averaged over heads.",
     "smolvlm": "Attention received in the last layer, averaged over heads and queries.",
@@ -71,6 +81,7 @@ def render(inspection: Observations) -> str:
             "name": name,
             "title": TITLES.get(name, name),
             "settings": describe(answer),
+            "edited": bool(hooks_of(answer.decoding.method.full())),
             "stop": answer.result.stop_reason,
             "tokens": answer.tokens,
             "changed": answer.changed.tolist(),
@@ -89,6 +100,7 @@ def render(inspection: Observations) -> str:
         "vision": inspection.vision_attention.ravel().tolist(),
         "outliers": inspection.outlier_indices,
         "outlierColour": OUTLIER_COLOUR,
+        "bar": {"height": BAR, "width": LEAST_WIDTH},
         "palette": palette().tolist(),
     }
     templates = jinja2.Environment(

@@ -18,7 +18,7 @@ from damro_jax.runs.hosts import Hosts
 from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
 from damro_jax.runs.runner import Run
 from damro_jax.runs.work import Entry, Work, entry_for
-from damro_jax.scoring.intervals import RESAMPLES, Estimate
+from damro_jax.scoring.intervals import Estimate
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, write_json
 from damro_jax.tasks.base import Answer, Question
@@ -26,7 +26,6 @@ from damro_jax.tasks.registry import StudiedTask
 
 FORMAT = 1
 SHOWN_OVERLAPS = (1, 10)
-FEW = 30
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,7 @@ class Study:
             for group, found in groups.items()
         ]
         header = ["level", "group", "count", "F", *(f"H_{size}" for size in SHOWN_OVERLAPS)]
-        notes = ["95% intervals by resampling images. Where one holds 0, these images do not tell the groups apart."]
-        if any(groups[group]["count"] < FEW for groups in self.levels.values() for group in GROUPS):
-            notes.append(f"A group has fewer than {FEW} members, so its intervals may be too narrow; use more images.")
+        notes = ["95% intervals over images. Where one holds 0, these images do not tell the groups apart."]
         return str(Table(f"Attention study: {len(self.captions)} images, layer {self.layer}", header, rows, notes, 2))
 
 
@@ -72,6 +69,7 @@ class ProbedWork(Work):
 
 class StudyRun(Run):
     outputs = (*Run.outputs, "study.json", "overlap.png", "share.png")
+    growing = ()
     task: StudiedTask
     work: ProbedWork
 
@@ -117,7 +115,7 @@ class StudyRun(Run):
         captions = [self.caption(*pair) for pair in self.task.pairs(self.work.answers(0))]
         levels = summarise(captions)
         save_plots(levels, evaluation.folder)
-        about = {"format": FORMAT, "images": len(captions), "layer": self.layer, "resamples": RESAMPLES}
+        about = {"format": FORMAT, "images": len(captions), "layer": self.layer}
         write_json(evaluation.folder / "study.json", about | {"levels": levels})
         return Study(evaluation.folder, self.layer, captions, levels)
 

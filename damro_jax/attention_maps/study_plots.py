@@ -25,7 +25,7 @@ def columns(estimates: list[dict[str, Any]]) -> np.ndarray:
 def panels(title: str, label: str, width: float) -> tuple[Figure, dict[str, Any]]:
     figure = Figure(figsize=(width, 3.9), layout="constrained")
     figure.suptitle(title)
-    figure.supxlabel("95% intervals, by resampling images", fontsize="small", color="0.4")
+    figure.supxlabel("95% intervals over images", fontsize="small", color="0.4")
     axes = dict(zip(LEVELS, figure.subplots(1, len(LEVELS), sharey=True), strict=True))
     for level, each in axes.items():
         each.set_title(f"{level.capitalize()} level", fontsize="medium")

@@ -17,6 +17,7 @@ COMMANDS = {
     "evaluate": "run a model on a benchmark, or on your own prompts",
     "score": "score an answers file from any tool",
     "compare": "the paired difference between two runs or answers files",
+    "table": "one table across runs, as text, Markdown, LaTeX or CSV",
     "judge": "have a hosted model rate two sets of answers",
     "reproduce": "run the paper's evaluations and write a report",
     "inspect": "show what the model attends to in one picture",

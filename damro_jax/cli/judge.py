@@ -39,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
     from damro_jax.scoring.judge_client import Endpoint
     from damro_jax.scoring.judge_instructions import DEFAULT_TEMPLATE, read_template
 
-    sides, *others = pair_sides(args.a, args.b, args.method)
+    ((first,), (second,)), *others = pair_sides(args.a, args.b, args.method, folded=False)
+    sides = first, second
     if others:
         raise DamroError("there are several pairs of methods to judge; choose one with --method")
     template = read_template(as_path(args.template)) if args.template else DEFAULT_TEMPLATE

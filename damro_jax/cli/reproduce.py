@@ -36,7 +36,7 @@ def make_parser() -> Parser:
     run_options.add_task_options(group, DATA_OPTIONS)
     options.add_model_options(parser)
     run_options.add_paper_model_option(parser)
-    options.add_settings(parser.add_argument_group("decoding"), Sampling, only=SAMPLING)
+    options.add_settings(parser.add_argument_group("decoding"), Sampling, grids=True, only=SAMPLING)
     return parser
 
 
@@ -70,7 +70,6 @@ def main(argv: Sequence[str]) -> None:
         from damro_jax.reports.paper import PAPER_METHODS
         from damro_jax.reports.report import Report
         from damro_jax.reports.results import complete
-        from damro_jax.reports.tables import as_text
         from damro_jax.runs.lazy_model import LazyModel
         from damro_jax.runs.runner import Run
 
@@ -81,6 +80,5 @@ def main(argv: Sequence[str]) -> None:
         if hosts.index == 0:
             report = Report(evaluations)
             report.save(out)
-            print(as_text([section.tables()[0] for section in report.sections]))
-            print("\nWhere the protocol differs:", *report.departures, sep="\n- ")
+            print(report)
             remark(f"the report is {out / 'report.html'}, with its tables in report.md")

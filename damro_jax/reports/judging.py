@@ -11,9 +11,9 @@ import numpy as np
 
 from damro_jax.inputs.pictures import image_size
 from damro_jax.reports.sides import Side, answer_sets
-from damro_jax.reports.tables import INTERVALS, Table, cell
+from damro_jax.reports.tables import INTERVALS, MARKS, Table, cell
 from damro_jax.scoring.judge_client import Endpoint, JudgeReply
-from damro_jax.scoring.judge_instructions import CRITERIA, REFUSAL, fill, read_marks
+from damro_jax.scoring.judge_instructions import CRITERIA, REFUSAL, TOP_MARK, fill, read_marks
 from damro_jax.scoring.scores import score
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path
@@ -32,7 +32,7 @@ UNSCORED = ("refused", "unreadable", "rejected")
 class Ratings(Task):
     name = "judge"
     title = "Judged out of 10"
-    columns = tuple(Column(criterion, criterion) for criterion in CRITERIA)
+    columns = tuple(Column(criterion, criterion, top=TOP_MARK) for criterion in CRITERIA)
     headline = CRITERIA
 
     def metrics(self, sums: np.ndarray) -> Metrics:
@@ -162,9 +162,9 @@ class Judgement:
 
     def table(self, notes: list[str]) -> Table:
         rows = [
-            [label, *(cell(scores, "all", column, signed=label == "B - A") for column in self._task.columns)]
+            [label, *(cell(scores, "all", column) for column in self._task.columns)]
             for label, scores in zip(("A", "B", "B - A"), self.scores.values(), strict=True)
         ]
         counts = f"{self.scored} of {len(self._cases)} questions were scored. Replies not scored: {self._unscored()}."
         reversals = f"On {self.reversals} of them, swapping the answers reversed a preference."
-        return Table(self._task.title, ["", *CRITERIA], rows, [*notes, counts, reversals, INTERVALS])
+        return Table(self._task.title, ["", *CRITERIA], rows, [*notes, counts, reversals, INTERVALS, MARKS])

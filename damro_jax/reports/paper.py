@@ -1,17 +1,18 @@
 """A run beside the paper's figures, and where the two protocols part."""
 
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from damro_jax.methods import make_decoding
+from damro_jax.reports.scoreboard import SAMPLED, Scoreboard
 from damro_jax.reports.tables import Table, with_interval
 from damro_jax.runs.folder import changes
 from damro_jax.runs.grid import Variant
 from damro_jax.runs.runner import Run
+from damro_jax.runs.variants import StoredVariant, axes_of, stored_variants
 from damro_jax.scoring.intervals import Estimate
-from damro_jax.scoring.scores import count, rounded, score
+from damro_jax.scoring.scores import headline_columns, rounded, shown_splits
 from damro_jax.tasks import published
-from damro_jax.tasks.base import Answers, Task
+from damro_jax.tasks.base import Task
 
 PAPER_METHODS = ("original", "vcd", "m3id", "damro")
 OUTSIDE = "\u2020"
@@ -40,7 +41,7 @@ def reference_family(run: Run) -> str:
     return family if family in published.MODELS else "llava"
 
 
-def beside_the_paper(run: Run, answers: dict[str, Answers], *, regardless: bool = False) -> list[Pairing]:
+def beside_the_paper(run: Run, board: Scoreboard, *, regardless: bool = False) -> list[Pairing]:
     """For the paper's models on its questions, or `regardless` of that. Ours are scored with the paper's parser."""
     if not (regardless or run.model.is_paper_model):
         return []
@@ -48,28 +49,39 @@ def beside_the_paper(run: Run, answers: dict[str, Answers], *, regardless: bool 
     splits = published.paper_splits(task, by_name=True) if regardless else {}
     splits |= published.paper_splits(task)
     figures = {}
-    for variant in run.variants if splits else ():
+    for row, (variant, *_) in board.rows.items() if splits else ():
         # Of a grid, only the paper's own point.
-        if not any(name in variant.swept for name, _, _ in _other_settings(run, variant)):
+        if not any(name in board.axes[variant.method] for name, _, _ in _other_settings(run, variant)):
             alone = (family, variant.method) == ("llava", "outliers-only")
-            figures[variant.name] = task.published(family, variant.method, alone and variant.settings()["outliers"])
-    counts = {name: count(task, answers[name]) for name, found in figures.items() if found}
+            figures[row] = task.published(family, variant.method, alone and variant.settings["outliers"])
+    if not any(figures.values()):
+        return []
+    answered = [variant for variant in board.variants if variant.name in board.answers]
+    scores = (board if task == run.task else Scoreboard(task, answered, board.answers)).folded[SAMPLED]
     return [
-        Pairing(name, split, metric, scores.estimates[split][metric], value)
-        for name, scores in (score(task, counts) if counts else {}).items()
-        for split in scores.draws
-        for metric, value in figures[name].get(splits.get(split, ""), {}).items()
+        Pairing(row, split, metric, scores[row].splits[split][metric].estimate, value)
+        for row in filter(figures.get, figures)
+        for split in scores[row].splits
+        for metric, value in figures[row].get(splits.get(split, ""), {}).items()
     ]
 
 
-def _other_settings(run: Run, variant: Variant) -> list[tuple[str, Any, Any]]:
+def paper_gains(board: Scoreboard, pairings: list[Pairing]) -> dict[str, float]:
+    """By row: the published difference from `original` in the task's first metric, over all of its splits."""
+    whole = shown_splits(board.task)[-1], headline_columns(board.task)[0].metric
+    figures: dict[Any, float] = {each.method: each.published for each in pairings if (each.split, each.metric) == whole}
+    baselines = {row: board.baseline_of(row) for row in figures}
+    return {row: figures[row] - figures[plain] for row, plain in baselines.items() if plain in figures}
+
+
+def _other_settings(run: Run, variant: StoredVariant) -> list[tuple[str, Any, Any]]:
     """Each setting that is not the paper's, with the paper's value and ours. No seed repeats the paper's draws."""
     if variant.method not in (*PAPER_METHODS, "outliers-only"):
         return []
     paper = make_decoding(variant.method).with_defaults(run.model.checkpoint.defaults(run.task.defaults_for))
     free = ("seed", "outliers") if variant.method == "outliers-only" else ("seed",)
-    found = [(name.rpartition(".")[2], *values) for name, *values in changes(asdict(paper), asdict(variant.decoding))]
-    return [change for change in found if change[0] not in free]  # type: ignore[misc]
+    found = changes(Variant(variant.method, {}, paper).settings(), variant.settings)
+    return [change for change in found if change[0] not in free]
 
 
 def departures(run: Run) -> list[str]:
@@ -96,9 +108,11 @@ def departures(run: Run) -> list[str]:
         "VCD's noise is drawn once per image and seed; its own code draws it per question.": "vcd" in methods,
         "M3ID is a reconstruction: the paper's version of it was not released.": "m3id" in methods,
     } | dict.fromkeys(task.departures(family), True)
-    for variant in run.variants:
+    variants = stored_variants(run.settings["methods"])
+    axes = axes_of(variants)
+    for variant in variants:
         for setting, paper, ours in _other_settings(run, variant):
-            found[f"{setting} is {ours} here, and {paper} in the paper."] = setting not in variant.swept
+            found[f"{setting} is {ours} here, and {paper} in the paper."] = setting not in axes[variant.method]
     return [text for text, applies in found.items() if applies]
 
 
@@ -114,5 +128,5 @@ def published_table(task: Task, pairings: list[Pairing], notes: list[str]) -> Ta
             rows[-1] += [with_interval(pairing.ours, column.decimals), f"{pairing.published:.{column.decimals}f}{flag}"]
     header = ["method", "split", *(heading for column in columns for heading in (column.heading, "published"))]
     parser = " Ours are scored with the paper's parser." if "parser" in task.scoring() else ""
-    legend = f"{OUTSIDE} counts a published figure outside our 95% interval.{parser}"
+    legend = f"{OUTSIDE} marks a published figure outside our 95% interval.{parser}"
     return Table(f"{task.title} beside the published PyTorch figures", header, rows, [legend, *notes], labels=2)

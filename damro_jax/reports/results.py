@@ -1,122 +1,70 @@
 """What an evaluation found, and the files that hold it."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from damro_jax.checkpoint.loaded import LoadedModel
-from damro_jax.reports.paper import Pairing, beside_the_paper, departures, published_table
+from damro_jax.reports.board_tables import board_tables
+from damro_jax.reports.findings import findings, with_findings
+from damro_jax.reports.paper import Pairing, beside_the_paper, departures, paper_gains, published_table
+from damro_jax.reports.saved import save_first_tokens
+from damro_jax.reports.scoreboard import EXPECTED, SAMPLED, Scoreboard
 from damro_jax.reports.sweep import draw_sweep
-from damro_jax.reports.tables import INTERVALS, Table, as_text, cell
+from damro_jax.reports.tables import Table
 from damro_jax.runs.folder import FORMAT, load_task_for
-from damro_jax.runs.grid import BASELINE, CONTROLS, GREEDY, Methods, Variant
+from damro_jax.runs.grid import Methods
 from damro_jax.runs.hosts import Hosts, join
 from damro_jax.runs.lazy_model import MODEL_OPTIONS, LazyModel
-from damro_jax.runs.runner import DEFAULT_METHODS, Run
+from damro_jax.runs.runner import DEFAULT_METHODS, Holdings, Run
 from damro_jax.runs.work import Lengths
-from damro_jax.scoring.intervals import RESAMPLES
-from damro_jax.scoring.scores import Counts, Scores, count, headline_columns, rounded, score, shown_splits
-from damro_jax.scoring.yes_bias import greedy_with_bias, sampled_with_bias
+from damro_jax.scoring.scores import Scores, rounded
 from damro_jax.support.files import PathName, as_path, write_file, write_json
-from damro_jax.tasks.base import Answers, Column, Task, YesNoTask
+from damro_jax.tasks.base import Figures, Task
 from damro_jax.tasks.registry import benchmark_named
-
-SAMPLED, EXPECTED = "scores", "expected"
-OTHER_TOKENS = Column("unparsed", "first token is neither")
-
-Values = dict[str, dict[str, dict[str, float]]]
-"""By method, split and metric."""
-
-
-def yes_bias_name(variant: Variant) -> str:
-    return f"yes-bias-for-{variant.name}"
 
 
 class Evaluation:
-    """`print` it for the tables."""
+    """All that the run's folder holds. `print` it for the tables."""
 
-    def __init__(self, run: Run, folder: Path, answers: dict[str, Answers]) -> None:
+    def __init__(self, run: Run, folder: Path, holdings: Holdings) -> None:
         self.run, self.task, self.folder = run, run.task, folder
-        self.answers = answers
+        self.answers = holdings.answers
         """By method and split, in the questions' order."""
-        self._variants = {variant.name: variant for variant in run.variants}
-        self._is_grid = any(variant.swept for variant in run.variants)
+        kinds = [EXPECTED] if run.expected_only else [SAMPLED, EXPECTED]
+        kinds = kinds if self.answers and self.task.scored else []
+        self.board = Scoreboard(self.task, holdings.variants, self.answers, controls=holdings.controls, kinds=kinds)
 
     @property
-    def scores(self) -> Values:
+    def measured(self) -> dict[str, dict[str, Scores]]:
+        """By kind, then method. Empty where there is nothing to score."""
+        return self.board.measured
+
+    @property
+    def scores(self) -> dict[str, Figures]:
         """As in scores.json."""
         values = {name: found.values() for name, found in self.measured.get(SAMPLED, {}).items()}
-        return {name: found if name in self._variants else rounded(found) for name, found in values.items()}
+        return {name: found if name in self.answers else rounded(found) for name, found in values.items()}
 
     @property
-    def expected(self) -> Values:
+    def expected(self) -> dict[str, Figures]:
         """As in expected.json: the scores to expect from sampling the first token, on yes-or-no tasks."""
         return rounded({name: found.values() for name, found in self.measured.get(EXPECTED, {}).items()})
 
     @property
     def statistics(self) -> dict[str, Any]:
         """As in statistics.json."""
-        found: dict[str, Any] = {"format": FORMAT, "resamples": RESAMPLES}
-        for kind, measured in self.measured.items():
-            found[kind] = {name: scores.intervals() for name, scores in measured.items()}
-            found[f"{kind}_differences"] = {name: scores.intervals() for name, scores in self.differences[kind].items()}
+        board = self.board
+        found = {"format": FORMAT} | _intervals(self.measured, board.variant_pairs())
+        if board.has_seeds:
+            seeds = {row: [variant.seed for variant in variants] for row, variants in board.rows.items()}
+            found["over_seeds"] = {"seeds": seeds} | _intervals(board.folded, board.row_pairs)
         return found | {"published": [pairing.as_json() for pairing in self.published]}
 
     @cached_property
-    def measured(self) -> dict[str, dict[str, Scores]]:
-        """By kind, then method."""
-        if not (self.answers and self.task.scored):
-            return {}
-        counts = {(kind, name): found for kind, named in self._counts().items() for name, found in named.items()}
-        measured: dict[str, dict[str, Scores]] = {}
-        for (kind, name), scores in score(self.task, counts).items():
-            measured.setdefault(kind, {})[name] = scores
-        return measured
-
-    @cached_property
-    def differences(self) -> dict[str, dict[str, Scores]]:
-        """Each method minus `original`, and minus each control."""
-        pairs = [(each.name, self._baseline(each)) for each in self.run.variants if each.method != BASELINE]
-        for target in self._targets():
-            controls = [each.name for each in self.run.variants if each.method in CONTROLS and each.goes_with(target)]
-            pairs += [(target.name, control) for control in (*controls, yes_bias_name(target))]
-        return {
-            kind: {f"{a} - {b}": found[a].headline() - found[b] for a, b in pairs if a in found and b in found}
-            for kind, found in self.measured.items()
-        }
-
-    @cached_property
     def published(self) -> list[Pairing]:
-        return beside_the_paper(self.run, self.answers) if SAMPLED in self.measured else []
-
-    def _baseline(self, variant: Variant) -> str:
-        baselines = (other for other in self.run.variants if other.method == BASELINE)
-        return next((other.name for other in baselines if other.goes_with(variant)), "")
-
-    def _targets(self) -> list[Variant]:
-        """The methods whose gains the controls put to the test."""
-        return [v for v in self.run.variants if self.run.controls and v.method not in (BASELINE, *CONTROLS)]
-
-    def _counts(self) -> dict[str, dict[str, Counts]]:
-        """By kind, then method."""
-        task = self.task
-        if not isinstance(task, YesNoTask):
-            return {SAMPLED: {name: count(task, answers) for name, answers in self.answers.items()}}
-        sampled, expected = {}, {}
-        for name, answers in self.answers.items():
-            sampled[name] = np.concatenate([task.verdicts(split, answers[split]) for split in task.splits])
-            first_token = np.array([(answer.yes, answer.no) for _, answer in task.pairs(answers)])
-            # The greedy control draws nothing, so what it says is what to expect of it.
-            expected[name] = sampled[name] if self._variants[name].method == GREEDY else first_token
-        for target in self._targets():
-            plain, name = expected[self._baseline(target)], yes_bias_name(target)
-            with_bias = greedy_with_bias if target.decoding.greedy else sampled_with_bias
-            sampled[name] = with_bias(plain, sampled[target.name][:, 0].mean())
-            expected[name] = sampled_with_bias(plain, expected[target.name][:, 0].mean())
-        kinds = {EXPECTED: expected} if self.run.expected_only else {SAMPLED: sampled, EXPECTED: expected}
-        return {kind: _count_verdicts(task, verdicts) for kind, verdicts in kinds.items()}
+        return beside_the_paper(self.run, self.board) if SAMPLED in self.measured else []
 
     def save(self) -> None:
         """Scores come last, so that a folder with scores is whole."""
@@ -124,86 +72,37 @@ class Evaluation:
             for name, answers in self.answers.items():
                 for file, text in self.task.answer_files(answers, self.run.model.checkpoint.name).items():
                     write_file(self.folder / "answers" / name / file, text)
+            save_first_tokens(self.board, self.folder)
         if not self.measured:
             return
-        if self._is_grid:
-            kind = EXPECTED if EXPECTED in self.measured and not self.run.variants[0].decoding.greedy else SAMPLED
-            kind = kind if kind in self.measured else EXPECTED
-            picture = draw_sweep(self.task, self.run.variants, self.measured[kind], expected=kind == EXPECTED)
-            write_file(self.folder / "sweep.png", picture)
+        if self.board.is_grid or self.board.has_seeds:
+            write_file(self.folder / "sweep.png", draw_sweep(self.board))
         write_json(self.folder / "statistics.json", self.statistics)
         for name, values in {"expected.json": self.expected, "scores.json": self.scores}.items():
             if values:
                 write_json(self.folder / name, values)
 
-    def own_tables(self) -> list[Table]:
-        tables = [self._scores_table()] if self.measured else []
-        return [*tables, self._differences_table()] if any(self.differences.values()) else tables
-
     def tables(self) -> list[Table]:
         beside = [published_table(self.task, self.published, departures(self.run))] if self.published else []
-        return self.own_tables() + beside
+        return board_tables(self.board) + beside if self.measured else []
 
     def __str__(self) -> str:
-        return as_text(self.tables())
-
-    def _scores_table(self) -> Table:
-        task, first = self.task, next(iter(self.measured))
-        columns = [(first, column) for column in task.columns]
-        notes = [task.legend(), INTERVALS, *task.caveats(next(iter(self.answers.values())))]
-        if not self.run.expected_only:
-            notes += [f"{name}: {text}" for name, answers in self.answers.items() for text in task.warnings(answers)]
-        if EXPECTED in self.measured:
-            if first == SAMPLED:
-                columns += [(EXPECTED, column) for column in (*headline_columns(task), OTHER_TOKENS)]
-            else:
-                columns = [(kind, OTHER_TOKENS if c.metric == OTHER_TOKENS.metric else c) for kind, c in columns]
-            notes.append(
-                "Expected scores are exact for sampling the first token; a token that is neither yes nor no is wrong."
-            )
-            if self._targets():
-                notes.append(
-                    "A yes-bias is computed from original's first token, and matched to the method's share of yes."
-                )
-        splits = [task.overall_name] if self._is_grid else shown_splits(task)
-        rows = [
-            [name, split, *(cell(self.measured[kind][name], split, column) for kind, column in columns)]
-            for name in self.measured[first]
-            for split in splits
-        ]
-        header = ["method", "split", *(_heading(task, *pair) for pair in columns)]
-        return Table(task.title, header, rows, notes, labels=2)
-
-    def _differences_table(self) -> Table:
-        task = self.task
-        columns = [(kind, column) for kind in self.measured for column in headline_columns(task)]
-        rows = [
-            [name, *(cell(self.differences[kind][name], task.overall_name, c, signed=True) for kind, c in columns)]
-            for name in next(iter(self.differences.values()))
-        ]
-        header = ["methods", *(_heading(task, *pair) for pair in columns)]
-        note = "Where an interval holds 0, these images do not tell the two apart."
-        return Table(f"{task.title}: paired differences in the {task.overall_name}", header, rows, [note])
+        lines = findings(self.board, paper_gains(self.board, self.published)) if self.measured else []
+        return with_findings(lines, self.tables())
 
 
-def _heading(task: Task, kind: str, column: Column) -> str:
-    return f"expected {column.heading}" if kind == EXPECTED and column.metric in task.headline else column.heading
-
-
-def _count_verdicts(task: YesNoTask, verdicts: dict[str, np.ndarray]) -> dict[str, Counts]:
-    """From each method's verdicts on the questions of all splits in a row."""
-    starts = np.cumsum([len(asked) for asked in task.splits.values()])[:-1]
-    counts = {}
-    for name, said in verdicts.items():
-        parts = zip(task.splits, np.split(said, starts), strict=True)
-        counts[name] = {split: task.count_verdicts(split, part) for split, part in parts}
-    return counts
+def _intervals(measured: dict[str, dict[str, Scores]], pairs: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    found = {}
+    for kind, scores in measured.items():
+        found[kind] = {name: each.intervals() for name, each in scores.items()}
+        found[f"{kind}_differences"] = {f"{a} - {b}": (scores[a].headline() - scores[b]).intervals() for a, b in pairs}
+    return found
 
 
 def complete(run: Run, out: PathName, hosts: Hosts, batch_size: int | None = None) -> Evaluation:
     """Answer what is left, and write the results."""
-    with run.answered(out, hosts, batch_size) as answers:
-        evaluation = Evaluation(run, as_path(out), answers)
+    with run.answered(out, hosts, batch_size) as holdings:
+        evaluation = Evaluation(run, as_path(out), holdings)
         evaluation.save()
     return evaluation
 

@@ -10,6 +10,7 @@ from damro_jax.methods import View
 from damro_jax.methods.api.views import hooks_of
 from damro_jax.methods.branches import tokens_shown, views_in
 from damro_jax.methods.identity import Shapes, features_key, hooks_key, is_built_in, leaves_digest, source_text
+from damro_jax.runs.folder import same_code
 from damro_jax.support.files import digest
 
 Fingerprints = dict[str, Any]
@@ -51,16 +52,10 @@ def _view_digest(view: View, shapes: Shapes) -> list[Any]:
     return [features_key(view, shapes), _traced(view, hooks_key(view, shapes)) if hooks_of(view) else None]
 
 
-def _same_code(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Another JAX traces the same code to another program, so there the source text has to decide."""
-    by_source = old.get("jax") != new.get("jax") and old.get("source") is not None
-    return old["traced"] == new["traced"] or (by_source and old["source"] == new.get("source"))
-
-
 def differences(old: Fingerprints, new: Fingerprints) -> Iterator[str]:
     """Of what both sides know."""
     if "weights" in old and "weights" in new and old["weights"] != new["weights"]:
         yield "the weights are not the same"
     for name, code in new.get("methods", {}).items():
-        if name in old.get("methods", {}) and not _same_code(old["methods"][name], code):
+        if name in old.get("methods", {}) and not same_code(old["methods"][name], code):
             yield f"the code of method {name} is not the same"

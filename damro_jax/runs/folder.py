@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
-
 from damro_jax.runs.hosts import Hosts
 from damro_jax.runs.journal import Journal, read_journal
 from damro_jax.support.errors import DamroError
@@ -23,7 +21,7 @@ JOURNAL = "journal.jsonl"
 IMAGES = "images.json"
 # What version 0.1.0 had no setting for, and so did not record.
 LATER_SETTINGS = {"repetition_penalty": 1.0, "beams": 1, "length_penalty": 1.0, "stop": []}
-OUTPUTS = ("answers", "scores.json", "expected.json", "statistics.json", "sweep.png")
+OUTPUTS = ("answers", "scores.json", "expected.json", "statistics.json", "sweep.png", "first_tokens.json")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -59,6 +57,12 @@ def changes(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]
         yield name, old, new
 
 
+def same_code(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """By two fingerprints. Another JAX traces the same code to another program, so there the source text decides."""
+    by_source = old.get("jax") != new.get("jax") and old.get("source") is not None
+    return old["traced"] == new["traced"] or (by_source and old["source"] == new.get("source"))
+
+
 def describe_change(name: str, old: Any, new: Any) -> str:
     if isinstance(old, dict) or isinstance(new, dict):
         return f"{name} is {'new' if old is None else 'left out'}"
@@ -66,7 +70,7 @@ def describe_change(name: str, old: Any, new: Any) -> str:
 
 
 class RunFolder:
-    """`settings` decide the results, so a resume must repeat them. `about` is only recorded.
+    """`settings` decide the results, so a resume must repeat all but the `free` ones. `about` is only recorded.
 
     `outputs` names what the caller will write, so that a stranger's files of those names are never replaced.
     """
@@ -75,13 +79,20 @@ class RunFolder:
     """What earlier sittings appended."""
 
     def __init__(
-        self, path: PathName, settings: dict[str, Any], about: dict[str, Any], outputs: Sequence[str] = ()
+        self,
+        path: PathName,
+        settings: dict[str, Any],
+        about: dict[str, Any],
+        outputs: Sequence[str] = (),
+        free: Sequence[str] = (),
     ) -> None:
         self.path = as_path(path)
         self.record = json.loads(json.dumps({"format": FORMAT, **about, "settings": settings}))
-        self._outputs = (JOURNAL, *outputs)
+        self._outputs, self._free = (JOURNAL, *outputs), free
 
     def __enter__(self) -> Self:
+        import filelock  # It brings in asyncio, which would slow every --help.
+
         if re.match(r"\w{2,}:/", str(self.path)):
             raise DamroError(f"{self.path}: a run needs a folder on this machine, or a mounted one, not an address")
         if self.path.exists() and not self.path.is_dir():
@@ -123,10 +134,15 @@ class RunFolder:
 
     def _resume(self) -> None:
         record = read_run(self.path)
-        if changed := [describe_change(*change) for change in changes(record["settings"], self.record["settings"])]:
-            listed = "; ".join(changed[:4]) + ("; and more" if len(changed) > 4 else "")
-            raise DamroError(f"{self.path}: holds a run with other settings ({listed}); choose another folder")
+        old, new = (each["settings"] | dict.fromkeys(self._free) for each in (record, self.record))
+        self.refuse([describe_change(*change) for change in changes(old, new)])
         self.record = record
+
+    def refuse(self, changed: Sequence[str], advice: str = "choose another folder") -> None:
+        """If any setting has changed."""
+        if changed:
+            listed = "; ".join(changed[:4]) + ("; and more" if len(changed) > 4 else "")
+            raise DamroError(f"{self.path}: holds a run with other settings ({listed}); {advice}")
 
     def _undo_if_fruitless(self, failure: type[BaseException] | None, *_: Any) -> None:
         """A new run that fails before its first result does not bind the folder to its settings."""

@@ -18,15 +18,13 @@ from damro_jax.methods.assignments import assign
 from damro_jax.methods.branches import blaming, views_in
 from damro_jax.methods.catalog import find_method, refuse_unused, settings_of
 from damro_jax.methods.identity import value_key
+from damro_jax.runs.variants import BASELINE, CONTROLS, GREEDY
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import digest
 
 SWEEPABLE = tuple(
     each.name for kind in (MethodOptions, Sampling) for each in fields(kind) if each.metadata.get("sweeps")
 )
-BASELINE = "original"
-GREEDY = "greedy"
-CONTROLS = (GREEDY, "cutoff-only", "random-tokens")
 MAX_VARIANTS = 512
 
 Methods = str | Method | Sequence[str | Method]
@@ -52,10 +50,6 @@ class Variant(NamedTuple):
         own = {name: _plain(getattr(method, name)) for name in names_of(method)}
         sampling = {name: _plain(getattr(self.decoding, name)) for name in names_of(Sampling)}
         return {"method": method.name} | own | sampling | {"stop": list(self.decoding.stop)}
-
-    def goes_with(self, other: "Variant") -> bool:
-        """Whether both stand at the same point of the grid, as far as they share its axes."""
-        return all(other.swept.get(key, value) == value for key, value in self.swept.items())
 
 
 def make_variants(
@@ -101,7 +95,7 @@ def _points(name: str, method: Method, axes: Axes, setup: Setup, expected_only: 
         place = dict(zip(swept, labels, strict=True))
         values = {key: labelled[key][label] for key, label in place.items()}
         decoding = make_decoding(method, **fixed | values).with_defaults(setup)
-        if not _seed_matters(decoding, expected_only):
+        if not seed_matters(decoding, expected_only):
             place.pop("seed", None)
         variant = Variant(name, place, decoding)
         variants.setdefault(variant.name, variant)
@@ -134,7 +128,7 @@ def _by_name(methods: Methods, controls: bool, greedy: bool) -> dict[str, Method
     return {BASELINE: baseline} | named | {name: method for name, method in added.items() if name not in named}
 
 
-def _seed_matters(decoding: Decoding, expected_only: bool) -> bool:
+def seed_matters(decoding: Decoding, expected_only: bool) -> bool:
     with blaming(decoding.method):
         views: list[View] = list(views_in(decoding.method))
     return (decoding.draws and not expected_only) or any(view.seeded for view in views)

@@ -68,15 +68,23 @@ class Work:
         wanted = ~done & np.isin(self._images, images)[:, None]
         return None if wanted.all() else [(request, variant) for request, variant in np.argwhere(wanted).tolist()]
 
-    def changed_images(self, earlier: list[list[str]]) -> list[str]:
+    def changed_images(self, earlier: list[list[str]], entries: Sequence[Entry]) -> list[str]:
         """Those that have answers already, but are not what they were."""
-        begun = (self.requests[n] for n in np.flatnonzero(self.done().any(1)))
+        begun = (self.requests[n] for n in {entry[0] for entry in entries})
         answered = {path for request in begun for path in request.pictures}
         now = enumerate(zip(self._names, self.image_digests, strict=True))
         return [pair[0] for n, (path, pair) in now if path in answered and pair not in earlier[n : n + 1]]
 
     def answers(self, variant: int) -> Answers:
-        return {split: [self._answers[variant][place] for place in places] for split, places in self._places.items()}
+        return self._by_split(self._answers[variant])
+
+    def answers_in(self, entries: Sequence[Entry]) -> Answers | None:
+        """Of a variant that this command does not name. None if it is unfinished."""
+        found = {entry[0]: Answer(*entry[2:]) for entry in entries}
+        return self._by_split(found) if len(found) == len(self.requests) else None
+
+    def _by_split(self, by_request: Any) -> Answers:
+        return {split: [by_request[place] for place in places] for split, places in self._places.items()}
 
 
 def _per_question(lengths: Any, count: int) -> list[int | None]:

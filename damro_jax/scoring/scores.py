@@ -1,58 +1,68 @@
 """Scores with intervals, for any task and any number of ways to answer it."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from damro_jax.scoring.intervals import Estimate, estimate, resampled_sums
-from damro_jax.tasks.base import Answers, Column, Metrics, Task
+from damro_jax.scoring.intervals import Statistic, jackknife_sums
+from damro_jax.tasks.base import Answers, Column, Figures, Metrics, Task
 
 Counts = dict[str, np.ndarray]
 """By split: [questions, counts]."""
-Estimates = dict[str, dict[str, Estimate]]
-"""By split, then metric."""
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One set of answers, measured on the images as they are and on each resample."""
+    """Of one set of answers, of their mean over seeds, or of the difference between two."""
 
     task: Task
-    draws: dict[str, Metrics]
-    """By split, and overall."""
+    splits: dict[str, dict[str, Statistic]]
+    """By split and overall, then by metric."""
 
-    @cached_property
-    def estimates(self) -> Estimates:
-        return {split: {name: estimate(row) for name, row in metrics.items()} for split, metrics in self.draws.items()}
+    @property
+    def overall(self) -> dict[str, Statistic]:
+        return self.splits[self.task.overall_name]
 
     def __sub__(self, other: "Scores") -> "Scores":
         """The paired difference."""
-        draws = {s: {m: row - other.draws[s][m] for m, row in metrics.items()} for s, metrics in self.draws.items()}
-        return Scores(self.task, draws)
+        splits = {s: {m: each - other.splits[s][m] for m, each in row.items()} for s, row in self.splits.items()}
+        return Scores(self.task, splits)
+
+    @staticmethod
+    def mean(repeats: Sequence["Scores"]) -> "Scores":
+        splits = {
+            split: {metric: Statistic.mean([each.splits[split][metric] for each in repeats]) for metric in row}
+            for split, row in repeats[0].splits.items()
+        }
+        return Scores(repeats[0].task, splits)
 
     def headline(self) -> "Scores":
-        return Scores(self.task, {s: {m: row[m] for m in self.task.headline} for s, row in self.draws.items()})
+        return Scores(self.task, {s: {m: row[m] for m in self.task.headline} for s, row in self.splits.items()})
 
-    def values(self) -> dict[str, dict[str, float]]:
+    def values(self) -> Figures:
         return {
-            split: {name: float(row[0]) for name, row in metrics.items() if name not in self.task.tallies}
-            for split, metrics in self.draws.items()
+            split: {name: each.value for name, each in row.items() if name not in self.task.tallies}
+            for split, row in self.splits.items()
         }
 
     def intervals(self) -> dict[str, Any]:
         """For JSON."""
-        return {
-            split: {name: rounded(found._asdict()) for name, found in metrics.items()}
-            for split, metrics in self.estimates.items()
-        }
+        return {split: {name: as_json(each) for name, each in row.items()} for split, row in self.splits.items()}
+
+
+def as_json(statistic: Statistic) -> dict[str, float]:
+    spread = {} if statistic.spread is None else {"spread": statistic.spread}
+    return rounded(statistic.estimate._asdict() | spread)
 
 
 def rounded(value: Any) -> Any:
     """To two decimals, which hides the last bits of probabilities: those can depend on how work was batched."""
-    return {key: rounded(item) for key, item in value.items()} if isinstance(value, dict) else round(value, 2) + 0.0
+    if isinstance(value, dict):
+        return {key: rounded(item) for key, item in value.items()}
+    return round(value, 2) + 0.0 if math.isfinite(value) else None
 
 
 def count(task: Task, answers: Answers) -> Counts:
@@ -60,32 +70,47 @@ def count(task: Task, answers: Answers) -> Counts:
 
 
 def score(task: Task, counted: Mapping[Any, Counts]) -> dict[Any, Scores]:
-    """All are resampled alike, so their differences are paired."""
+    """All are measured on the same images, so their differences are paired."""
     places, strata = _images(task)
-    width = next(iter(next(iter(counted.values())).values())).shape[1]
-    counts = np.zeros((len(strata), len(counted), len(places), width))
-    for row, by_split in enumerate(counted.values()):
-        for column, (split, images) in enumerate(places.items()):
-            totals = [np.bincount(images, weights, len(strata)) for weights in by_split[split].T]
-            counts[:, row, column] = np.transpose(totals)
-    sums = np.ascontiguousarray(resampled_sums(counts, strata).transpose(1, 2, 3, 0))
-    return {name: _from_sums(task, [split.T for split in summed]) for name, summed in zip(counted, sums, strict=True)}
+    replicates, shares, tops = {}, {}, {}
+    for split, images in places.items():
+        by_question = np.stack([counts[split] for counts in counted.values()], 1)
+        by_image = np.zeros((len(strata), *by_question.shape[1:]))
+        np.add.at(by_image, images, by_question)
+        replicates[split] = _defined(task.metrics(jackknife_sums(by_image, strata)))
+        # An image bears on a metric if it has a value of its own, as a caption that names no object has not.
+        asked = np.bincount(images, minlength=len(strata))[:, None] > 0
+        shares[split] = {name: _shares(asked & ~np.isnan(own)) for name, own in task.metrics(by_image).items()}
+        limits = {column.metric: column.top for column in task.columns} | dict.fromkeys(task.tallies, len(images))
+        tops[split] = {name: np.array(limits.get(name) or np.inf) for name in replicates[split]}
+    overall = task.overall_name
+    replicates[overall], tops[overall] = task.overall(list(replicates.values())), task.overall(list(tops.values()))
+    shares[overall] = {name: _shares(sum(row[name] for row in shares.values())) for name in tops[overall]}
+
+    def statistic(split: str, metric: str, number: int) -> Statistic:
+        top = float(tops[split][metric])
+        values, weights = (each[split][metric][:, number] for each in (replicates, shares))
+        return Statistic(values, weights, top if top < np.inf else None)
+
+    return {
+        name: Scores(task, {split: {m: statistic(split, m, number) for m in row} for split, row in tops.items()})
+        for number, name in enumerate(counted)
+    }
 
 
-def plain_values(task: Task, counts: Counts) -> dict[str, dict[str, float]]:
-    """The scores alone, with no resampling."""
-    return _from_sums(task, [counts[split].sum(0, keepdims=True) for split in task.splits]).values()
+def _defined(metrics: Metrics) -> Metrics:
+    return {name: np.nan_to_num(values) for name, values in metrics.items()}
 
 
-def _from_sums(task: Task, sums: list[np.ndarray]) -> Scores:
-    draws = {split: task.metrics(summed) for split, summed in zip(task.splits, sums, strict=True)}
-    return Scores(task, draws | {task.overall_name: task.overall(list(draws.values()))})
+def _shares(weights: Any) -> np.ndarray:
+    """[images, ...], scaled to sum to 1 over the images."""
+    return weights / np.maximum(weights.sum(0), 1)
 
 
 def _images(task: Task) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Each question's image as a number, and each image's stratum. Splits that share an image share a stratum."""
     keys = {split: [task.image_key(split, question) for question in asked] for split, asked in task.splits.items()}
-    # Sorted, so that intervals do not depend on the order of the questions.
+    # Sorted, so that no sum depends on the order of the questions.
     images: list[Hashable] = sorted(set().union(*keys.values()), key=str)
     numbers = {image: number for number, image in enumerate(images)}
     places = {split: np.array([numbers[key] for key in keys[split]]) for split in keys}

@@ -36,8 +36,9 @@ class _Matched(NamedTuple):
 def line_up(reader: Reader, sets: Sequence[AnswerSet]) -> Answered:
     """Splits that --questions names are scored whole or not at all. Without it, what the sets share is scored."""
     splits, own = (reader.given, None) if reader.given else _carried_questions(reader, sets)
-    matched = [own if own and own.answers is answers else _match(reader, splits, answers) for answers in sets]
+    matched = [own if own and own.answers is answers else _match(reader, splits, answers, own) for answers in sets]
     kept, gaps = _whole_splits(splits, matched) if reader.given else _shared_questions(reader, splits, matched)
+    splits, kept = reader.relabel(splits, kept)
     questions = {split: [splits[split][place] for place in places] for split, places in kept.items()}
     replies = [
         {split: [reply for place in places if (reply := side.replies[split][place])] for split, places in kept.items()}
@@ -53,17 +54,27 @@ def _carried_questions(reader: Reader, sets: Sequence[AnswerSet]) -> tuple[Split
     """From a run if there is one, or else from the first set whose rows hold their questions."""
     for answers in sorted(sets, key=lambda answers: not answers.run_task):
         blocks = reader.blocks(answers, {})
-        assigned = {block.name: block for block in blocks}
-        if len(assigned) < len(blocks):
+        if len({block.name for block in blocks}) < len(blocks):
             raise DamroError(f"{answers.path}: holds two sets of answers of the same name; name one file")
         splits = {block.name: questions for block in blocks if (questions := reader.carried(block))}
         if len(splits) == len(blocks):
-            return splits, _Matched(answers, blocks, assigned, {block.name: block.replies for block in blocks})
+            return splits, _in_place(answers, blocks)
     raise DamroError(f"{sets[0].path}: has no 'gt_answer' or 'label'; name the questions with --questions")
 
 
-def _match(reader: Reader, splits: Splits, answers: AnswerSet) -> _Matched:
+def _in_place(answers: AnswerSet, blocks: list[Block]) -> _Matched:
+    """For rows that stand in the order of the questions."""
+    return _Matched(answers, blocks, {each.name: each for each in blocks}, {each.name: each.replies for each in blocks})
+
+
+def _asked(blocks: Sequence[Block]) -> list[tuple[str, list[Question]]]:
+    return [(block.name, [reply.question for reply in block.replies]) for block in blocks]
+
+
+def _match(reader: Reader, splits: Splits, answers: AnswerSet, own: _Matched | None) -> _Matched:
     blocks, problems = reader.blocks(answers, splits), Problems()
+    if own and answers.run_task and _asked(blocks) == _asked(own.blocks):
+        return _in_place(answers, blocks)
     assigned = reader.assign(splits, blocks)
     pairs = {split: reader.pair(splits[split], block) for split, block in assigned.items()}
     for found in pairs.values():

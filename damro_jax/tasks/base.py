@@ -53,6 +53,14 @@ class Column(NamedTuple):
     metric: str
     heading: str
     decimals: int = 2
+    better: int = 1
+    """1 where higher is better, -1 where lower is, and 0 where neither is."""
+    top: float | None = 100
+    """The most that a split can score."""
+
+    @property
+    def arrow(self) -> str:
+        return {1: " \u2191", -1: " \u2193", 0: ""}[self.better]
 
 
 class Option(NamedTuple):
@@ -85,8 +93,8 @@ Figures = dict[str, dict[str, float]]
 
 
 def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """0 where there is no whole, as for the precision of answers that are all no."""
-    return np.divide(part, whole, out=np.zeros_like(part), where=whole > 0)
+    """NaN where there is no whole, as for the precision of answers that are all no. Scores give that as 0."""
+    return np.divide(part, whole, out=np.full_like(part, np.nan), where=whole > 0)
 
 
 def percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -95,7 +103,7 @@ def percent(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Task:
-    """Questions to answer. Every score is a function of counts summed over questions, so it resamples cheaply."""
+    """Questions to answer. Every score is a function of counts summed over questions."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -110,6 +118,8 @@ class Task:
     """What tables show."""
     headline: ClassVar[tuple[str, ...]] = ()
     """The metrics that tables show with intervals, and compare."""
+    also_tabled: ClassVar[tuple[str, ...]] = ()
+    """The other metrics that papers print, and `damro table` with them."""
     tallies: ClassVar[tuple[str, ...]] = ()
     """Metrics that count questions. They add up over splits, and stay out of scores.json."""
     overall_name: ClassVar[str] = "mean"
@@ -171,7 +181,7 @@ class Task:
         }
 
     def image_key(self, split: str, question: Question) -> Hashable:
-        """Equal for the questions that are resampled together."""
+        """Equal for the questions that rise and fall together, and so count as one in an interval."""
         return question.image
 
     def counts(self, split: str, answers: Sequence[Answer]) -> np.ndarray:

@@ -59,12 +59,12 @@ class Chair(Task):
     paper_splits, paper_table = ("captions",), 3
     defaults_for = "caption"
     columns = (
-        Column("chair_s", "CHAIR_s", 1),
-        Column("chair_i", "CHAIR_i", 1),
+        Column("chair_s", "CHAIR_s", 1, better=-1),
+        Column("chair_i", "CHAIR_i", 1, better=-1),
         Column("recall", "recall", 1),
-        Column("mean_length", "words", 1),
-        Column("cut_off", "unfinished", 1),
-        Column("looping", "looping", 1),
+        Column("mean_length", "words", 1, better=0, top=None),
+        Column("cut_off", "unfinished", 1, better=-1),
+        Column("looping", "looping", 1, better=-1),
     )
     headline = ("chair_s", "chair_i", "recall")
     gist_name = "sets of hallucinated objects"

@@ -31,6 +31,7 @@ class Download(NamedTuple):
 
 DAMRO_DATA = "https://raw.githubusercontent.com/coder-gx/DAMRO/03008aca2d9ef5d36ff8583a25c3d33ef1cd8146/data"
 CHAIR_DATA = "https://raw.githubusercontent.com/LisaAnne/Hallucination/6e4d33c4bedf6dfcd24c61bf527f40714717be47/data"
+REPOPE_DATA = "https://raw.githubusercontent.com/YanNeu/RePOPE/bcf22e5690d587cce34e1728af3efdcfaf747d29/annotations"
 # This host has no valid certificate for its own name.
 COCO = "http://images.cocodataset.org"
 COCO_PHOTOGRAPH = re.compile(r"COCO_val2014_[0-9]{12}\.jpg")
@@ -46,6 +47,14 @@ SHA256 = {
 POPE_QUESTIONS = [
     Download(f"pope/coco_pope_{split}.jsonl", f"{DAMRO_DATA}/pope/coco/coco_pope_{split}.jsonl", SHA256[split])
     for split in ("random", "popular", "adversarial")
+]
+REPOPE_LABELS = [
+    Download(f"repope/coco_repope_{split}.json", f"{REPOPE_DATA}/coco_repope_{split}.json", sha256, "--labels")
+    for split, sha256 in {
+        "random": "f464fcaf60b24ce2f280cf33f122e000dbdd35c8e88f77c4141c9c2cba864611",
+        "popular": "57832b055bae5fd6176278a4f104c98ddd84811f7d26dfcb93d481f6c9da09a5",
+        "adversarial": "8c346dbb060bf422ff92e769fa68e5ab3e8a777cb28a26e973387441e05c9ccf",
+    }.items()
 ]
 CHAIR_IMAGES = Download("chair/captions.jsonl", f"{DAMRO_DATA}/chair/coco_pope_random.jsonl", SHA256["captions"])
 CHAIR_SYNONYMS = Download("chair/synonyms.txt", f"{CHAIR_DATA}/synonyms.txt", SHA256["synonyms"], "--synonyms")

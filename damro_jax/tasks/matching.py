@@ -71,8 +71,8 @@ def pair_by_id(questions: Sequence[Question], replies: Sequence[Reply]) -> Pairs
         check_ids([reply.question for reply in replies], problems)
         paired = list(map(dict(zip(answered, replies, strict=True)).get, asked))
     for question, reply in zip(questions, paired, strict=True):
-        if reply and (conflict := _conflict(question, reply.question)):
-            problems.add(conflict)
+        if reply and (found := conflict(question, reply.question)):
+            problems.add(found)
     return Pairs(paired, problems.found)
 
 
@@ -94,7 +94,7 @@ def _ids(questions: Sequence[Question], replies: Sequence[Reply]) -> tuple[list[
     return [], []
 
 
-def _conflict(asked: Question, answered: Question) -> str | None:
+def conflict(asked: Question, answered: Question) -> str | None:
     if asked.text and answered.text and not same_question(asked.text, answered.text):
         return f"{answered.where}: answers {quoted(answered.text)}, but {asked.where} asks {quoted(asked.text)}"
     if asked.image and answered.image and not same_image(asked.image, answered.image):

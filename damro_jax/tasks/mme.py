@@ -48,11 +48,11 @@ class Mme(YesNoTask):
     paper_splits, paper_table = HALLUCINATION_TASKS, 11
     defaults_for = "yes-or-no"
     columns = (
-        Column("score", "score"),
+        Column("score", "score", top=200),
         Column("accuracy", "accuracy"),
         Column("accuracy_plus", "both right"),
-        Column("yes_ratio", "says yes"),
-        Column("unparsed", "unparsed"),
+        Column("yes_ratio", "says yes", better=0),
+        Column("unparsed", "unparsed", better=-1),
     )
     headline = ("score",)
     overall_name = "total"
@@ -103,7 +103,7 @@ class Mme(YesNoTask):
         return {split: metrics["score"] for split, metrics in values.items()}
 
     def legend(self) -> str:
-        return "A task scores up to 200. The total adds the scores above it, and averages the percentages."
+        return "A task scores up to 200. The total adds the tasks' scores, and averages the percentages."
 
     def caveats(self, answers: Answers) -> list[str]:
         caveats = []

@@ -76,12 +76,13 @@ class Pope(YesNoTask):
         Column("precision", "precision"),
         Column("recall", "recall"),
         Column("f1", "F1"),
-        Column("yes_ratio", "says yes"),
-        Column("unparsed", "unparsed"),
-        Column("false_positives", "false positives", 0),
-        Column("misses", "misses", 0),
+        Column("yes_ratio", "says yes", better=0),
+        Column("unparsed", "unparsed", better=-1),
+        Column("false_positives", "false positives", 0, better=-1),
+        Column("misses", "misses", 0, better=-1),
     )
     headline = ("accuracy",)
+    also_tabled = ("f1",)
     tallies = ("false_positives", "misses")
 
     parser: str = "default"
@@ -119,7 +120,7 @@ class Pope(YesNoTask):
         return {"parser": self.parser}
 
     def legend(self) -> str:
-        summed = " In a mean's row, false positives and misses are totals." if len(self.splits) > 1 else ""
+        summed = " False positives and misses are totals over the splits." if len(self.splits) > 1 else ""
         return f"In percent, read by the {self.parser} parser; an unparsed answer is wrong.{summed}"
 
     def fingerprint(self, split: str) -> str:

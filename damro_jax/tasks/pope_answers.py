@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from damro_jax.support.errors import DamroError
+from damro_jax.tasks import repope
 from damro_jax.tasks.answer_keys import YES_OR_NO, is_our_row, mostly
-from damro_jax.tasks.base import Question, Splits, Task
+from damro_jax.tasks.base import Option, Question, Splits, Task
 from damro_jax.tasks.matching import Pairs, check_ids, pair_by_content, pair_by_id
 from damro_jax.tasks.pope import Pope, load_pope
 from damro_jax.tasks.questions import by_id
@@ -23,6 +24,9 @@ NEAR_MISS = 0.1
 
 class PopeReader(Reader):
     answers_help = "a file of one or more splits, or a folder of such files"
+    own_options = (
+        Option("labels", "FILE", "score POPE answers on corrected labels: `repope` fetches RePOPE's", many=True),
+    )
     implied_by = ("questions",)
 
     @classmethod
@@ -44,7 +48,8 @@ class PopeReader(Reader):
             replies = answers.replies(file)
             parts = [replies] if answers.run_task else _split_up(replies, asked)
             for number, part in enumerate(parts, 1):
-                check_ids([reply.question for reply in part], problems)
+                if not answers.sibling:
+                    check_ids([reply.question for reply in part], problems)
                 name = file.stem if len(parts) == 1 else _category(part) or f"block {number}"
                 blocks.append(Block(name, file, part))
         problems.check()
@@ -99,20 +104,40 @@ class PopeReader(Reader):
         by_content = pair_by_content(questions, block.replies)
         return by_content if by_content.answered > (0 if by_ids.conflicts else by_ids.answered) else by_ids
 
+    def relabel(self, splits: Splits, kept: dict[str, list[int]]) -> tuple[Splits, dict[str, list[int]]]:
+        if not self.options.get("labels"):
+            return splits, kept
+        labels, splits, kept = repope.read_labels(self.options["labels"]), dict(splits), dict(kept)
+        for split, places in kept.items():
+            old = splits[split]
+            new, unasked = repope.corrected(split, old, labels)
+            splits[split] = [question._replace(label=label) for question, label in zip(old, new, strict=True)]
+            kept[split] = [place for place in places if new[place]]
+            if not kept[split]:
+                raise DamroError(f"--labels: none of the answered questions of {split} has a label")
+            changed, dropped = sum(new[n] != old[n].label for n in kept[split]), len(places) - len(kept[split])
+            missing = f" {unasked} labelled questions were not asked." if unasked else ""
+            self.notes.append(f"{split}: --labels changes {changed} labels and drops {dropped} questions.{missing}")
+        return splits, kept
+
     def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
-        task = Pope(splits, parser=self.setting("parser", sets, "default"))
+        labels = self.options.get("labels")
+        task = (repope.kind_of(labels) if labels else Pope)(splits, parser=self.setting("parser", sets, "default"))
         for answers, side in zip(sets, replies, strict=True):
             pairs = [pair for split in splits for pair in zip(splits[split], side[split], strict=True)]
             if all(reply.answer.text.strip() == question.text != "" for question, reply in pairs):
                 raise DamroError(f"{answers.path}: holds the questions, not answers to them")
-            if other := sum(reply.question.label not in ("", question.label) for question, reply in pairs):
+            other = sum(reply.question.label not in ("", question.label) for question, reply in pairs)
+            if other and not labels:
                 used = "those of --questions" if self.given else "the other side's"
                 self.notes.append(f"{other} rows of {answers.path} carry another label; {used} are used.")
-        if len(sets) == 1 and not self.given:
+        if len(sets) == 1 and not (self.given or labels or sets[0].run_task):
             sizes = ", ".join(f"{len(asked)} in {split}" for split, asked in splits.items())
             self.notes.append(f"Without --questions, nothing shows whether rows are missing. There are {sizes}.")
         if not all(question.image for question in task.questions):
-            self.notes.append("The rows name no images, so intervals resample questions; --questions would mend that.")
+            self.notes.append(
+                "The rows name no images, so intervals take each question for one; --questions would mend that."
+            )
         return task
 
 

@@ -28,6 +28,8 @@ class Reader:
     questions_help = "a file for each split; needed unless the rows carry labels"
     findings_option: ClassVar[Option | None] = None
     """The option of `damro score` that writes `Task.findings` to a file."""
+    own_options: ClassVar[tuple[Option, ...]] = ()
+    """Ways to score finished answers that `evaluate` does not offer."""
     implied_by: ClassVar[tuple[str, ...]] = ()
     """Options that point to this task when the files do not."""
 
@@ -79,6 +81,10 @@ class Reader:
     def scorable(self, questions: Sequence[Question], answered: list[int]) -> list[int]:
         """Of the places of the questions that have answers, those that can be scored without the others."""
         return answered
+
+    def relabel(self, splits: Splits, kept: dict[str, list[int]]) -> tuple[Splits, dict[str, list[int]]]:
+        """The questions under the labels to score by, and of the places in `kept`, those that still have one."""
+        return splits, kept
 
     def task(self, splits: Splits, replies: Sequence[Mapping[str, list[Reply]]], sets: Sequence[AnswerSet]) -> Task:
         """`replies` has, for each set and split, one for each question."""

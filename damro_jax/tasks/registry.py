@@ -46,6 +46,11 @@ def scoring_options() -> list[Option]:
     return [option for each in BENCHMARKS for option in each.task.options if option.scoring]
 
 
+def reading_options() -> list[Option]:
+    """What `compare` and `table` take, whatever the task."""
+    return [*scoring_options(), *(option for each in BENCHMARKS for option in each.reader.own_options)]
+
+
 def load_task(name: str, options: Mapping[str, Any]) -> Task:
     """From those of the options that its loader takes."""
     loader = benchmark_named(name).loader

@@ -1,16 +1,20 @@
 """Reading any tool's answers: one file, or a folder of them."""
 
+import json
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from damro_jax.support.errors import DamroError
+from damro_jax.support.files import read_text
 from damro_jax.tasks.answer_keys import PROMPT_KEYS, reply_key
 from damro_jax.tasks.base import Answer, Question
 from damro_jax.tasks.records import Problems, Record, as_record, read_records, yes_or_no
 
 LABEL_KEYS = ("gt_answer", "label", "answer", "ground_truth", "gt_ans", "gt", "target")
 IMAGE_KEYS = ("image", "file_name", "image_source", "image_path")
+QUESTION_KEYS = ("question_id", "id", "image_id", "image", "prompt", "label", "gt_answer", "true_objects", "model_id")
 LMMS_EVAL_KEY = "filtered_resps"
 
 
@@ -38,6 +42,8 @@ class AnswerSet:
     """The task, where these are the answers of one of our runs."""
     run_files: list[Path] = field(default_factory=list)
     run_scoring: dict[str, Any] = field(default_factory=dict)
+    sibling: "AnswerSet | None" = None
+    """Another variant of the same run, whose rows ask the same questions."""
     _replies: dict[Path, list[Reply]] = field(default_factory=dict)
 
     @property
@@ -56,7 +62,8 @@ class AnswerSet:
 
     def replies(self, file: Path) -> list[Reply]:
         if file not in self._replies:
-            self._replies[file] = read_replies(file, self.answer_key)
+            like = self.sibling.replies(self.sibling.path / file.name) if self.sibling and not self.answer_key else None
+            self._replies[file] = (like and _replies_like(like, file)) or read_replies(file, self.answer_key)
         return self._replies[file]
 
     def has_key(self, key: str) -> bool:
@@ -88,6 +95,22 @@ def read_replies(path: Path, answer_key: str | None = None) -> list[Reply]:
     if all(reply.question.text and reply.answer.text.strip() == reply.question.text for reply in replies):
         raise DamroError(f"{path}: holds the questions, not answers to them")
     return replies
+
+
+def _replies_like(replies: list[Reply], path: Path) -> list[Reply] | None:
+    """A short cut for a file of ours whose rows ask what these ask. None unless that is so."""
+    try:
+        rows = json.loads("[" + read_text(path).strip().replace("\n", ",") + "]")
+        asked = [key for key in QUESTION_KEYS if key in replies[0].record.original]
+        question_of, key = itemgetter(*asked), replies[0].key
+        if list(map(question_of, rows)) != [question_of(reply.record.original) for reply in replies]:
+            return None
+        answers = [Answer(row[key], row["stop_reason"]) for row in rows]
+    except (DamroError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+    if not all(isinstance(answer.text, str) and isinstance(answer.stop_reason, str) for answer in answers):
+        return None
+    return [Reply(like.question, answer, like.record, key) for like, answer in zip(replies, answers, strict=True)]
 
 
 def _label_keys(reply_key: str) -> list[str]:

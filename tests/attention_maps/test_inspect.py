@@ -7,7 +7,7 @@ from PIL import Image
 
 from convert.reference import Reference, contrast
 from damro_jax import DamroError, inspect_attention
-from damro_jax.attention_maps.heatmaps import SIDE, overlay
+from damro_jax.attention_maps.heatmaps import BAR, SIDE, overlay
 from damro_jax.attention_maps.spelling import Spelling
 from damro_jax.cli.inspect import main
 
@@ -100,7 +100,8 @@ def arguments(folder, photos, tmp_path, name="llava"):
 def test_the_command_writes_the_page_and_the_maps(folder, photos, tmp_path, name, maps):
     main([*arguments(folder, photos, tmp_path, name), "--maps", str(tmp_path / "maps")])
     assert PROMPT in (tmp_path / "new" / "report.html").read_text()
-    assert [Image.open(path).size for path in (tmp_path / "maps").rglob("*.png")] == [(SIDE, SIDE)] * maps
+    assert [Image.open(path).size for path in (tmp_path / "maps").rglob("*.png")] == [(SIDE, SIDE + BAR)] * maps
+    assert (tmp_path / "maps/damro/0001.png").exists() == (maps > 1) and not list(tmp_path.rglob("0000.png"))
 
 
 @pytest.mark.parametrize(

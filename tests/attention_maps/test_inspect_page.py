@@ -3,11 +3,12 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from damro_jax import inspect_attention
-from damro_jax.attention_maps.heatmaps import SIDE
+from damro_jax.attention_maps.heatmaps import BAR, SIDE, palette
 from damro_jax.attention_maps.probes import outlier_share, overlap_counts
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><b>{{ 7 * 7 }}</b> &amp; <!--'
@@ -85,7 +86,9 @@ def test_a_click_shows_that_tokens_numbers(show, found):
 
 def test_the_keyboard_reaches_every_token(show, found):
     page, changed = show(found), found.answers["damro"].changed.argmax()
-    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowUp")
+    assert page.text_content("#cutoff").startswith(f"original, token {changed + 1} ")
+    page.keyboard.press("Home")
     for key, place in [
         ("ArrowLeft", "original, token 1 "),
         ("ArrowRight", "original, token 2 "),
@@ -101,19 +104,62 @@ def test_the_keyboard_reaches_every_token(show, found):
         assert key != "ArrowRight" or decoder_map(page) != before[0]
 
 
-def test_a_map_saves_as_png(show, found):
+def saved(page, press):
+    with page.expect_download() as download:
+        press()
+    with Image.open(download.value.path(), formats=["PNG"]) as picture:
+        return download.value.suggested_filename, np.asarray(picture.convert("RGB")).astype(int)
+
+
+def test_tabbing_to_save_keeps_the_pick_and_the_map_has_its_number_and_colour_bar(show, found):
     page = show(found)
     tokens(page, 0).nth(2).click()
-    with page.expect_download() as download:
-        page.click('[data-save="decoder"]')
-    assert download.value.suggested_filename == "original-0002.png"
-    with Image.open(download.value.path()) as saved:
-        assert (saved.format, saved.size) == ("PNG", (SIDE, SIDE))
-        assert len(saved.getcolors(SIDE**2)) > 100
+    while not page.locator('[data-save="decoder"]:focus').count():
+        page.keyboard.press("Tab")
+        assert page.text_content("#cutoff").startswith("original, token 3 ")
+    name, pixels = saved(page, lambda: page.keyboard.press("Enter"))
+    assert name == "original-0003.png" and pixels.shape == (SIDE + BAR, SIDE, 3)
+    assert len(np.unique(pixels[:SIDE].reshape(-1, 3), axis=0)) > 100
+    assert pixels[SIDE + 20, [12, SIDE - 13]].tolist() == palette()[[0, -1], :3].tolist()
+
+
+def test_the_page_explains_its_columns_and_names_the_plain_models_choice(show, found):
+    page = show(found)
+    assert page.locator("#terms dt:visible").all_text_contents() == ["full", "negative", "final"]
+    favourite, chosen = (page.locator(row).first.text_content().strip() for row in ("#candidates td", "tr.chosen td"))
+    assert favourite != chosen
+    assert (
+        page.text_content("#choice")
+        == f"The plain model preferred \u201c{favourite}\u201d here; DAMRO put \u201c{chosen}\u201d ahead."
+    )
+    tokens(page, 0).first.click()
+    assert page.locator("#terms dt:visible").all_text_contents() == ["full", "final"]
+    assert page.text_content("#choice").endswith("and it was chosen.")
+
+
+def test_a_grid_of_24_by_24(show, found):
+    """LLaVA-1.5's. Each map has one peak, which must be painted on its row and column."""
+    maps = np.full((8, 24, 24), 1e-4)
+    maps[:, 20, 5] = 0.3
+    answers = {name: replace(answer, attention=maps.reshape(8, -1)) for name, answer in found.answers.items()}
+    page = show(replace(found, answers=answers, vision_attention=maps[0].T / maps[0].sum(), outlier_indices=[575, 0]))
+    cell = SIDE // 24
+    for panel, peak in {"decoder": (20, 5), "vision": (5, 20)}.items():
+        _, pixels = saved(page, page.locator(f'[data-save="{panel}"]').click)
+        centres = pixels[cell // 2 : SIDE : cell, cell // 2 :: cell].sum(-1)
+        assert np.unravel_index(centres.argmax(), (24, 24)) == peak
+        assert pixels[SIDE - 2, SIDE - cell // 2].tolist() == [0x22, 0xE0, 0xFF]
+    assert "2 of 576" in page.text_content("#vision-summary")
 
 
 def test_instructblip_says_why_it_has_no_decoder_map(show, tiny, photos):
-    page = show(inspect_attention(tiny("instructblip"), photos[0], "Describe this image.", max_new_tokens=8))
+    found = inspect_attention(tiny("instructblip"), photos[0], "Describe this image.", max_new_tokens=8)
+    page = show(found)
+    tokens(page, 1).first.click()
+    _, pixels = saved(page, page.locator('[data-save="decoder"]').click)
+    heights = (pixels[:SIDE, SIDE // 64 :: SIDE // 32] == (0x20, 0x59, 0xD0)).all(-1).sum(0)
+    attention = found.answers["damro"].attention[0]
+    assert heights == pytest.approx(0.95 * SIDE * attention / attention.max(), abs=2)
     assert "32 Q-Former outputs" in page.text_content("#no-patches")
     assert "overlap" not in page.text_content("#held")
     assert page.locator("tr.chosen").count() == 1

@@ -58,7 +58,7 @@ def test_repeating_a_mention_in_one_image_does_not_narrow_the_interval():
     once, often = (summarise([caption([v], [(0, True)] * n) for v in values])["object"] for n in (1, 20))
     assert often["hallucinated"]["F"] == pytest.approx(once["hallucinated"]["F"])
     assert once["hallucinated"]["F"]["high"] - once["hallucinated"]["F"]["low"] == pytest.approx(
-        2 * 1.96 * values.std() / 30**0.5, rel=0.1
+        2 * 2.045 * values.std(ddof=1) / 30**0.5, rel=0.1
     )
 
 

@@ -27,15 +27,20 @@ def test_two_files_from_other_tools(damro, compare, tmp_path):
         compare(*files)
     files += ["--questions", write_rows(tmp_path / "q.jsonl", QUESTIONS)]
     (found,) = compare(*files)
-    # Image a gains one answer of four, and image b two.
-    assert found["difference"]["mean"]["accuracy"] == {"value": 37.5, "low": 25, "high": 50}
+    # Image a gains one answer of four, and image b two. Two images say nothing of others.
+    assert found["difference"]["mean"]["accuracy"] == {"value": 37.5, "low": -100, "high": 100}
     assert found["by_label"] == {
         "yes": {"answers": 4, "fixed": 3, "broken": 0},
         "no": {"answers": 4, "fixed": 1, "broken": 1},
     }
     assert [row["id"] for row in found["disagreements"]] == [1, 2, 3, 5, 6, 8]
     printed = damro("compare", *files)
-    for part in ("+37.50 [+25.00, +50.00]", "prompts differ: '{question} One word.'", "model names differ", "6 of 8"):
+    for part in (
+        "+37.50 [-100.00, +100.00], within noise",
+        "prompts differ: '{question} One word.'",
+        "model names differ",
+        "6 of 8",
+    ):
         assert part in printed
 
 

@@ -1,6 +1,8 @@
+import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 import damro_jax
@@ -63,7 +65,11 @@ def test_figures_stand_beside_ours_only_for_the_papers_model_and_data(folder, fi
     beside = {p.metric: p for p in found.published if p.method == "damro"}
     assert {p.split for p in found.published} == {"popular"} and beside["accuracy"].published == 85.667
     assert [beside[metric].ours.value for metric in beside] == [ours[metric] for metric in beside]
-    assert "85.67 \u2020" in str(found) and "max_new_tokens is 6 here, and 1024 in the paper" in str(found)
+    assert (
+        "\u2020 marks" in str(found)
+        and "85.67 \u2020" in str(found)
+        and "max_new_tokens is 6 here, and 1024 in the paper" in str(found)
+    )
 
 
 def test_text_stays_text_in_tables():
@@ -98,8 +104,8 @@ def reproduce(damro, folder, pope, photos, objects, synonyms, tmp_path):
     model = shutil.copytree(folder("llava"), tmp_path / "<img src=x>")
     data = ["--pope-questions", *pope["questions"], "--images", pope["images"], "--objects", objects]
     data += ["--synonyms", synonyms, "--mme-data", write_mme(tmp_path / "mme", photos)]
-    return lambda: damro(
-        "reproduce", "--model", model, "--mesh=1x1", "--max-new-tokens=6", "--out", tmp_path / "out", *data
+    return lambda *more: damro(
+        "reproduce", "--model", model, "--mesh=1x1", "--max-new-tokens=6", "--out", tmp_path / "out", *data, *more
     )
 
 
@@ -127,7 +133,10 @@ def test_the_report_replaces_no_input(reproduce, synonyms, tmp_path):
 
 
 def test_reproduce(reproduce, tmp_path):
-    reproduce()
+    first_lines = reproduce().splitlines()[:4]
+    starts = ["POPE accuracy (higher is better): damro ", "CHAIR_s (lower is better): damro ", "MME score (higher"]
+    assert all(map(str.startswith, first_lines, starts)) and "only for orientation" in first_lines[3]
+    assert first_lines[1].endswith("The paper has -6.4.") and first_lines[2].endswith("The paper has +56.67.")
     for task, file in {"pope": "random.jsonl", "chair": "captions.jsonl", "mme": "color.txt"}.items():
         assert {path.parent.name for path in tmp_path.glob(f"out/{task}/answers/*/{file}")} == {
             "original",
@@ -155,3 +164,35 @@ def test_the_report_in_a_browser(reproduce, browser, tmp_path):  # noqa: F811
         assert page.locator("#mme td.outside", has_text="593.27").count() == 2
         assert page.locator("#chair figure circle").count() == 2 * 4 * 2
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert page.locator("#mme h2").inner_text() == "MME" and "Table 11 for MME" in page.inner_text("#sources")
+        assert "lower is better" in page.inner_text("#chair figure")
+
+        # The axis's values say where the points stand.
+        page.set_viewport_size({"width": 1200, "height": 700})
+        ticks = page.locator("#mme figure text")
+        places = [(box := tick.bounding_box())["x"] + box["width"] / 2 for tick in ticks.all()]
+        dot = page.locator("#mme figure tr", has_text="damro").locator("circle.theirs").bounding_box()
+        value = np.interp(dot["x"] + dot["width"] / 2, places, list(map(float, ticks.all_text_contents())))
+        assert value == pytest.approx(593.27, abs=4)
+
+        # Each task's result is on the first screen.
+        lines = page.locator("#result li")
+        box = lines.last.bounding_box()
+        assert lines.count() == 3 and box["y"] + box["height"] < 700
+        scores = json.loads((tmp_path / "out/mme/scores.json").read_text())
+        for part in (f"{scores['damro']['total']['score']:.2f}", "within noise", "+56.67"):
+            assert part in lines.last.inner_text()
+
+        page.set_viewport_size({"width": 400, "height": 800})
+        wide = page.locator("#pope details", has_text="beside the published").locator(".scroll")
+        labels = wide.locator("tbody tr").first.locator(".label").all()
+        before = [label.bounding_box()["x"] for label in labels]
+        assert wide.evaluate("box => { box.scrollLeft = 9999; return box.scrollLeft }") > 200
+        assert [label.bounding_box()["x"] for label in labels] == pytest.approx(before, abs=1) and len(labels) == 2
+
+
+def test_the_report_folds_seeds_and_cites_only_what_was_run(reproduce, tmp_path):
+    printed = reproduce("--tasks", "chair", "--seed", 1, 2)
+    page = (tmp_path / "out/report.html").read_text()
+    assert "\u00b1" in printed.splitlines()[0] and "seed=" not in printed
+    assert "Table 3 for CHAIR." in page and "MME" not in page and "<dd>1, 2</dd>" in page

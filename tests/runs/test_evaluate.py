@@ -93,7 +93,7 @@ def test_controls_and_expected_scores(evaluate, finished):
     # With no cutoff, that control is plain sampling.
     assert texts(found, "cutoff-only") == texts(finished, "original") != texts(found, "greedy")
     assert texts(found, "random-tokens") != texts(found, "damro")
-    expected = {name: scores.estimates["mean"] for name, scores in found.measured["expected"].items()}
+    expected = {name: scores.overall for name, scores in found.measured["expected"].items()}
     assert expected["yes-bias-for-damro"]["yes_ratio"].value == pytest.approx(expected["damro"]["yes_ratio"].value)
     answers = [answer for split in found.answers["damro"].values() for answer in split]
     chances = [answer.no if n % 2 else answer.yes for n, answer in enumerate(answers)]
@@ -157,10 +157,12 @@ def test_other_settings_or_data_are_refused(evaluate, finished, pope, photos, tm
     evaluate(images=images)
     (images / photos[2].name).write_bytes(photos[0].read_bytes())
     refusals = {"seed was 42, is 1": {"seed": 1}, "questions was": {"questions": pope["questions"][0]}}
-    refusals |= {"method_order": {"method": ["damro", "original"]}, r"other images \(\['2.jpg'\]\)": {"images": images}}
+    refusals |= {"max_new_tokens was 6, is 5": {"method": "vcd", "max_new_tokens": 5}}
+    refusals |= {r"other images \(\['2.jpg'\]\)": {"images": images}}
     for message, options in refusals.items():
         with pytest.raises(DamroError, match=message):
             evaluate(**options)
+    evaluate(method=["damro", "original"])
     assert results(tmp_path / "run") == results(finished.folder)
 
 

@@ -108,7 +108,15 @@ function showCandidates(answer, step) {
   fillTable(byId("candidates"), ["token", ...branches, "final"], rows);
   const cutoff = answer.cutoff[step] ? `Cutoff: ${percent(answer.cutoff[step])} in the full branch.` : "No cutoff.";
   byId("cutoff").textContent = `${answer.title}, token ${step + 1} of ${answer.tokens.length}. ${cutoff}`;
-  document.querySelector(".picked").textContent = visible(candidates.find((each) => each.chosen).text).trim();
+  document.querySelectorAll("[data-negative]").forEach((term) => (term.hidden = !branches.includes("negative")));
+  const [favourite, chosen] = [candidates[0], candidates.find((each) => each.chosen)];
+  const named = (candidate) => visible(candidate.text).trim();
+  // A method that edits the full branch has no plain pass at this step.
+  const model = answer.edited ? `The model, as ${answer.title} edits it,` : "The plain model";
+  const outcome = answer.changed[step] ? `${answer.title} put “${named(chosen)}” ahead` : `sampling drew “${named(chosen)}”`;
+  byId("choice").textContent =
+    `${model} preferred “${named(favourite)}” here` + (chosen === favourite ? ", and it was chosen." : `; ${outcome}.`);
+  document.querySelector(".picked").textContent = named(chosen);
 }
 
 function showAttention(attention) {
@@ -134,8 +142,8 @@ function pick(answer, step, focus = true) {
   Object.assign(picked, { answer, step: Math.max(0, Math.min(step, options[answer].length - 1)) });
   const option = options[answer][picked.step];
   option.setAttribute("aria-selected", true);
-  // Each answer is one stop for the Tab key.
-  options[answer].forEach((each) => (each.tabIndex = each === option ? 0 : -1));
+  // The picked token is the one stop for the Tab key, so that tabbing onward cannot pick another.
+  options.flat().forEach((each) => (each.tabIndex = each === option ? 0 : -1));
   if (focus) option.focus();
   showCandidates(data.answers[answer], picked.step);
   showAttention(decoderMaps[answer](picked.step));
@@ -151,8 +159,8 @@ function nextChanged() {
 function onKey(event) {
   const { answer, step } = picked;
   const inAnswer = event.target.closest(".answer");
-  // Outside an answer, the keys that scroll the page keep doing so.
-  const other = inAnswer && [(answer + 1) % options.length, step];
+  // Outside an answer, Home and End keep scrolling the page.
+  const other = options.length > 1 && [(answer + 1) % options.length, step];
   const target = {
     ArrowLeft: [answer, step - 1],
     ArrowRight: [answer, step + 1],
@@ -168,15 +176,42 @@ function onKey(event) {
   }
 }
 
+// The map over a strip that says what its colours, or its bars, stand for.
+function withScale(id, values) {
+  const map = byId(id);
+  const size = { width: Math.max(map.width, data.bar.width), height: map.height + data.bar.height };
+  const sheet = Object.assign(document.createElement("canvas"), size);
+  const context = Object.assign(sheet.getContext("2d"), { fillStyle: "#fff", font: "18px system-ui, sans-serif" });
+  context.fillRect(0, 0, sheet.width, sheet.height);
+  context.drawImage(map, 0, 0);
+  const [margin, peak] = [12, percent(shareOf(values, ranked(values).slice(0, 1)))];
+  const write = (text, textAlign, x) => Object.assign(context, { textAlign, fillStyle: "#000" }).fillText(text, x, map.height + 53);
+  if (id === "decoder" && !data.patches) {
+    write(`One bar for each image token. The tallest holds ${peak} of their attention.`, "center", sheet.width / 2);
+    return sheet;
+  }
+  const length = sheet.width - 2 * margin;
+  for (let x = 0; x < length; x++) {
+    context.fillStyle = colour(x / (length - 1), true);
+    context.fillRect(margin + x, map.height + margin, 1, 18);
+  }
+  write("0%", "left", margin);
+  write("share of this map's attention", "center", sheet.width / 2);
+  write(peak, "right", sheet.width - margin);
+  return sheet;
+}
+
 function save(id) {
-  const name = id === "vision" ? id : `${data.answers[picked.answer].name}-${String(picked.step).padStart(4, "0")}`;
-  Object.assign(document.createElement("a"), { href: byId(id).toDataURL("image/png"), download: `${name}.png` }).click();
+  const { answer, step } = picked;
+  const name = id === "vision" ? id : `${data.answers[answer].name}-${String(step + 1).padStart(4, "0")}`;
+  const coloured = byId("heat").checked || (id === "decoder" && !data.patches);
+  const sheet = coloured ? withScale(id, id === "vision" ? data.vision : decoderMaps[answer](step)) : byId(id);
+  Object.assign(document.createElement("a"), { href: sheet.toDataURL("image/png"), download: `${name}.png` }).click();
 }
 
 function start() {
   data.answers.forEach((answer, index) =>
     options[index].forEach((option, step) => {
-      option.tabIndex = step ? -1 : 0;
       option.classList.toggle("changed", answer.changed[step]);
       option.classList.toggle("fork", step === data.agreed);
       option.classList.toggle("newline", answer.tokens[step].includes("\n"));
