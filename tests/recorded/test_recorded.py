@@ -7,12 +7,13 @@ import pytest
 import damro_jax
 from damro_jax.engine.device.rules import LogitsProbe
 from damro_jax.methods import make_decoding
-from tests.checkpoints import build
+from tests.checkpoints import SHAPES, build
 from tests.recorded.cases import HOME, LOGIT_STRIDE, PROMPTS, SETTINGS, TOKENS, picture
 
 METHODS = ("original", "damro")
 
 
+@pytest.mark.parametrize("family", SHAPES)
 def test_outliers_logits_and_greedy_answers(family, tmp_path):
     recording, image = json.loads((HOME / f"{family}.json").read_text()), picture()
     model = damro_jax.load(build(family, tmp_path, recording["shapes"]), dtype="float32", mesh="1x1")
