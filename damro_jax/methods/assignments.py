@@ -21,11 +21,14 @@ def read_value(text: str) -> Any:
     """A number, true or false, numbers between commas, the array in a .npy file, or else the text itself."""
     if text.lower().endswith(".npy"):
         try:
-            return np.load(as_path(text), allow_pickle=False)
+            array = np.load(as_path(text), allow_pickle=False)
         except (OSError, ValueError, EOFError) as error:
             raise DamroError(
                 f"--set: {text}: {getattr(error, 'strerror', None) or 'not an array of numbers'}"
             ) from None
+        if not (isinstance(array, np.ndarray) and array.dtype.kind in "buif"):
+            raise DamroError(f"--set: {text}: not an array of numbers")
+        return array
     try:
         value = ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

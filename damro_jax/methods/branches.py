@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import NamedTuple
 
 import numpy as np
 
 from damro_jax.inputs.settings import require
-from damro_jax.methods.api import EarlyLogits, Edited, Method, NoImage, Outliers, View, WholeImage
-from damro_jax.methods.api.views import hooks_of, overrides
+from damro_jax.methods.api import Contrastive, EarlyLogits, Edited, Method, NoImage, Outliers, View, WholeImage
+from damro_jax.methods.api.views import HOOKS, hooks_of, overrides
 from damro_jax.methods.identity import Shapes
 from damro_jax.support.errors import DamroError
 
@@ -49,9 +50,35 @@ def tokens_shown(view: View) -> int | None:
     return view.count if isinstance(view, Outliers) else 0 if isinstance(view, NoImage) else None
 
 
+def _defines(thing: object, name: str) -> bool:
+    return callable(getattr(thing, name, None))
+
+
+def _refuse_idle_view_code(view: View) -> None:
+    """A function that the engine never calls would pass for a method that has no effect."""
+    name = type(view).__name__
+    if _defines(view, "edit") and (isinstance(view, Outliers) or not isinstance(view, Edited)):
+        raise DamroError(f"{name}.edit would never run; it belongs in a view that subclasses Edited alone")
+    if _defines(view, "rank") and not isinstance(view, Outliers):
+        raise DamroError(f"{name}.rank would never run; it belongs in a view that subclasses Outliers")
+    if hooks_of(view):
+        return
+    for function in sorted(set(dir(view)) - set(dir(View))):
+        if (meant := get_close_matches(function, HOOKS, n=1, cutoff=0.8)) and _defines(view, function):
+            raise DamroError(f"{name}.{function} would never run; the hook is named {meant[0]}")
+
+
+def _refuse_idle_method_code(method: Method) -> None:
+    if misplaced := [hook for hook in HOOKS if _defines(method, hook)]:
+        raise DamroError(f"{misplaced[0]} would never run; it belongs in a view that full() or negative() returns")
+    if type(method).combine is Contrastive.combine and type(method).negative is Method.negative:
+        raise DamroError("a Contrastive method needs negative(), to return the view that it contrasts against")
+
+
 def _check(view: View, shapes: Shapes) -> View:
     if not isinstance(view, WholeImage | NoImage | Outliers | Edited):
         raise DamroError(f"a branch must see an instance of WholeImage, NoImage, Outliers or Edited, not {view!r}")
+    _refuse_idle_view_code(view)
     name = type(view).__name__
     if isinstance(view, Outliers):
         require("outliers", view.count or 0, 1, shapes.ranked_tokens, whole=True)
@@ -66,6 +93,7 @@ def _check(view: View, shapes: Shapes) -> View:
 
 
 def branching(method: Method, shapes: Shapes) -> Branching:
+    _refuse_idle_method_code(method)
     negative = method.negative()
     stacked = isinstance(negative, tuple | list)
     wanted: list = [method.full(), *(negative if stacked else [] if negative is None else [negative])]  # type: ignore[misc]
