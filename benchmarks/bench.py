@@ -66,7 +66,7 @@ class Bench:
 
     def efficiency(self, subject: Subject, ours: Timing, padding: float | None = None) -> list[Figure]:
         count = ours.counters
-        rate = subject.flops(count["tiles"], count["prefill_tokens"], count["decode_tokens"]) / ours.warm
+        rate = subject.flops(count["pixels"], count["prefill_tokens"], count["decode_tokens"]) / ours.warm
         real, slots = (count[f"prefill_{kind}"] + count[f"decode_{kind}"] for kind in ("tokens", "slots"))
         return [
             Figure("useful arithmetic", rate / 1e12, "TFLOP/s"),

@@ -97,9 +97,12 @@ def peak_bytes() -> int:
     return statistics["peak_bytes_in_use"] if statistics else peak_host_bytes()
 
 
-def count_tiles(model: Any, job: Job) -> int:
-    paths = {image for image, _ in job.requests}
-    return sum(len(model.checkpoint.processor.tiles(read_image(path))) for path in paths)
+def count_pixels(model: Any, job: Job) -> int:
+    """Those that the vision tower must read, without any padding."""
+    processor, total = model.checkpoint.processor, 0
+    for picture in map(read_image, {image for image, _ in job.requests}):
+        total += len(jax.tree.leaves(processor.tiles(picture))[0]) * prod(processor.whole_tile(picture).size)
+    return total
 
 
 def time_jobs(subject: Subject, jobs: list[Job], repeats: int, trace: Path | None) -> list[Timing]:
@@ -116,7 +119,7 @@ def time_jobs(subject: Subject, jobs: list[Job], repeats: int, trace: Path | Non
                 cold = seconds(answer, model, job)
             events.clear()
             warm = median(seconds(answer, model, job) for _ in range(repeats))
-            counters = {**model.last_run, "warm_compiles": events[COMPILE_EVENT], "tiles": count_tiles(model, job)}
+            counters = {**model.last_run, "warm_compiles": events[COMPILE_EVENT], "pixels": count_pixels(model, job)}
             counters["array_bytes"] = max(held)
             timings.append(Timing(job.name, str(job), warm, cold, peak_bytes(), counters, median(engine[-repeats:])))
             if trace:

@@ -64,12 +64,13 @@ class Subject:
     def step_bytes(self) -> int:
         return self.step_weights * (1 if self.quantize else 4 if self.dtype == "float32" else 2)
 
-    def flops(self, tiles: int, prefill_tokens: int, decode_tokens: int) -> int:
+    def flops(self, pixels: int, prefill_tokens: int, decode_tokens: int) -> int:
         """A lower bound: the ViT's and the decoder's products with weights, less those that nothing reads."""
         vision = self.shape.vision
         vision_layers = vision.layers - self.family.startswith("llava")
-        patches = tiles * (self.shape.image_size // self.shape.patch_size) ** 2
-        per_patch = vision_layers * (4 * vision.width**2 + 2 * vision.width * vision.mlp)
+        patches = pixels // self.shape.patch_size**2
+        mlp_matrices = 3 if self.family == "qwen2.5-vl" else 2
+        per_patch = vision_layers * (4 * vision.width**2 + mlp_matrices * vision.width * vision.mlp)
         per_prefill = (self.shape.decoder.layers - 1) * self.layer_weights + self.key_value_weights
         return 2 * (patches * per_patch + prefill_tokens * per_prefill + decode_tokens * self.step_weights)
 

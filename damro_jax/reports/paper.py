@@ -95,6 +95,7 @@ def departures(run: Run) -> list[str]:
         ),
         f"The {task.title} data is not the paper's.": not published.is_paper_data(task),
         "DAMRO for SmolVLM is our extension.": family == "smolvlm",
+        "DAMRO for Qwen is our extension.": family.startswith("qwen"),
         f"Arithmetic is {model['dtype']}; the released code runs in float32.": model["dtype"] != "float32",
         f"The decoder's weights are held as {model['quantize']}.": bool(model["quantize"]),
         "Pictures are padded to a square; the released code crops them.": model["pad"],

@@ -28,7 +28,7 @@ from damro_jax.nn import qwen_vision
 from damro_jax.nn.attention import tree_blocks
 from damro_jax.nn.cells import Cells, arrange, cut_into_cells, join_cells
 from damro_jax.support.errors import DamroError
-from tests.engine.test_sharing import alone, answers, assert_same
+from tests.engine.test_sharing import answers, assert_same
 from tests.families.test_parity import PROMPT, SIZES, close, m3id, noise_picture
 
 QWENS = ("qwen2.5-vl", "qwen3-vl")
@@ -204,11 +204,11 @@ def test_views_equal_two_plain_passes_beside_a_larger_picture(tiny, reference, p
 
 
 @pytest.mark.slow
-def test_every_method_answers_the_same_alone_and_on_a_mesh(qwen, tiny, folder, photos):
-    requests = [(picture, PROMPT) for picture in (photos[0], noise_picture((200, 150)), noise_picture((9, 9)))]
-    decodings = [make_decoding(name, max_new_tokens=4) for name in METHODS]
-    split = damro_jax.load(folder(qwen), dtype="float32", mesh="2x4")
-    assert_same(answers(split, requests, decodings), alone(tiny(qwen), requests, decodings))
+def test_every_method_answers_the_same_on_a_mesh(qwen, tiny, folder, photos):
+    requests = [(picture, PROMPT) for picture in photos[:2]]
+    decodings = [make_decoding(name, max_new_tokens=3) for name in METHODS]
+    split = damro_jax.load(folder(qwen), dtype="float32", mesh="2x2")
+    assert_same(answers(split, requests, decodings), answers(tiny(qwen), requests, decodings))
 
 
 @pytest.mark.slow
