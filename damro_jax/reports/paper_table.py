@@ -114,7 +114,10 @@ class PaperTable:
             groups.append(rf"\multicolumn{{{width}}}{{c}}{{{_latex(group)}}}")
             rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}"
             start += width
-        lines = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(note)}" for note in self._legend("Bold"))]
+        lines = [
+            r"% Needs \usepackage{booktabs}.",
+            *(f"% {note}".replace("\u00b1", "+-") for note in self._legend("Bold")),
+        ]
         lines += [rf"\begin{{tabular}}{{ll{'r' * len(self.headings)}}}", r"\toprule", _latex_row(groups), rules]
         lines.append(_latex_row(["Model", "Method", *(_latex(heading.text) for heading in self.headings)]))
         for model, rows in groupby(self.cells.items(), key=lambda item: item[0][0]):

@@ -80,6 +80,11 @@ def _read_boards(
 ) -> tuple[dict[tuple[str, str], Scoreboard], list[str]]:
     """By model and column title. Folders of one model and the same data are pooled. Other data gets other columns."""
     records = {folder: read_run(folder) for folder in folders}
+    unscored = [folder for folder, record in records.items() if not _has_scored_answers(record)]
+    remarks = [f"{folder}: has no answers with a score, and is left out" for folder in unscored]
+    if len(unscored) == len(records):
+        raise DamroError(f"{unscored[0]}: has no answers with a score; open questions and --expected-only give none")
+    records = {folder: record for folder, record in records.items() if folder not in unscored}
     models = _model_names(records)
     pools: dict[tuple[str, str], list[Side]] = defaultdict(list)
     for folder, record in records.items():
@@ -93,7 +98,6 @@ def _read_boards(
     order = [each.task.name for each in BENCHMARKS]
     titles: dict[str, str] = {}
     boards: dict[tuple[str, str], Scoreboard] = {}
-    remarks = []
     for model, sides, board, notes in sorted(read, key=lambda each: order.index(each[2].task.name)):
         title, folder = board.task.title, sides[0].path.parents[1]
         identity = _column_identity(board.task, sides[0])
@@ -111,6 +115,11 @@ def _read_boards(
     by_model = list(dict.fromkeys(models.values()))
     ranked = sorted(boards, key=lambda key: (list(titles.values()).index(key[1]), by_model.index(key[0])))
     return {key: boards[key] for key in ranked}, list(dict.fromkeys(remarks))
+
+
+def _has_scored_answers(record: dict[str, Any]) -> bool:
+    open_tasks = [each.task.name for each in BENCHMARKS if not each.task.columns]
+    return record["settings"].get("task") not in open_tasks and not record["settings"].get("expected_only")
 
 
 def _refuse_namesakes(sides: Sequence[Side]) -> None:

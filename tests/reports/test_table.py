@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from damro_jax.tasks.chair import Chair
 from damro_jax.tasks.mentions import Lexicon
 from damro_jax.tasks.pope import Pope
 
+STORED = Path(__file__).parents[1] / "stored/run-1"
 IMAGES = 40
 AWKWARD = "=1+1 & 50% #_{}~^\\<b>|[x]--\u00e9\u732b"
 
@@ -169,6 +171,14 @@ def test_two_methods_of_one_name_do_not_pass_for_seeds(tmp_path):
 def test_bad_input_is_named(damro, runs, arguments, message):
     with pytest.raises(DamroError, match=message):
         damro("table", runs / arguments[0], *arguments[1:])
+
+
+def test_released_folders_make_a_table_without_their_open_questions(damro):
+    lines = damro("table", STORED, "--synonyms", STORED / "data/synonyms.txt").splitlines()
+    assert [line.split()[1] for line in lines[2:6]] == ["original", "damro", "vcd", "m3id"] and "CHAIR_s" in lines[0]
+    assert "custom: has no answers with a score" in damro.err
+    with pytest.raises(DamroError, match="has no answers with a score"):
+        damro("table", STORED / "custom")
 
 
 def test_an_edited_file_is_still_matched_by_its_questions(runs):
