@@ -23,7 +23,7 @@ from damro_jax.engine.device.rules import (
     to_branches,
 )
 from damro_jax.engine.device.state import Answers, Draw, Progress, SamplingParams, Status
-from damro_jax.engine.device.truncation import truncate
+from damro_jax.engine.device.truncation import truncated
 from damro_jax.methods.api import Logits, Tokens
 from damro_jax.methods.api.fields import with_leaves
 from damro_jax.methods.identity import takes_tokens
@@ -110,9 +110,10 @@ def _choose_one(
         logprobs, valid = jax.nn.log_softmax(scores[0]), (any_left | ~progress.live).all()
     else:
         scores, any_left, logits = scores_of(rows[0], None if progress.answer is None else progress.answer[0])
-        scores = sampling.below_top(scores) / settings.temperature
         if rule.truncates:
-            scores = truncate(scores, settings.top_k, settings.top_p)
+            scores = truncated(scores, settings.temperature, settings.top_k, settings.top_p)
+        else:
+            scores = sampling.below_top(scores) / settings.temperature
         key = jax.random.fold_in(sampling.as_key(params.key), progress.length)
         token, log_total = sampling.pick(scores, key, settings.greedy)
         logprobs, observed = scores - log_total, {}
