@@ -238,6 +238,13 @@ def test_inspect_maps_the_picture_in_its_own_shape(tiny, reference, photos, tmp_
     assert Image.open(tmp_path / "maps/damro/0001.png").size == (672, 480)
 
 
+@pytest.mark.slow
+def test_the_plain_network(tiny, reference, photos):
+    model, oracle = tiny("qwen3-vl"), reference("qwen3-vl")
+    logits = jax.jit(lambda network, inputs: network(**inputs))(model.network, model.inputs(photos[0], PROMPT))
+    close(logits[0, -1:], oracle.logits(oracle.whole(oracle.encode(photos[0]), PROMPT)))
+
+
 def test_the_layout_that_transformers_saves_loads_too(qwen, folder, reference, tmp_path):
     """Its configs are nested, and a raw state dict has other names than the hub's."""
     from safetensors.torch import save_file

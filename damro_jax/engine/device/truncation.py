@@ -76,7 +76,7 @@ def truncated(scores: Float[Array, " V"], temperature: Array, top_k: Array, top_
     """
     # Written out once, so that every pass reads one array and sees the very same numbers.
     scores, top = jax.lax.optimization_barrier((scores, scores.max()))
-    cuts = _as_bits(FIRST_CUTS * temperature)
+    cuts = _as_bits(temperature * FIRST_CUTS)
 
     def mass(gaps: Array) -> Array:
         return jnp.exp(-gaps / temperature)
