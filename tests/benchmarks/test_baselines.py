@@ -54,6 +54,11 @@ def test_every_baseline_gives_our_tokens(family, job, tmp_path, monkeypatch):
         assert len(tuned.lanes) == 2
 
 
+@pytest.mark.slow
+def test_every_baseline_gives_our_tokens_on_qwen(job, tmp_path, monkeypatch):
+    test_every_baseline_gives_our_tokens("qwen2.5-vl", job, tmp_path, monkeypatch)
+
+
 def test_the_tuned_step_compiles_to_one_graph(job, tmp_path):
     tuned = Tuned(baselines.load(tiny_subject("llava", tmp_path), "cpu"), RULE, batch_size=4)
     expected, graphs = tuned.answer(job), []
