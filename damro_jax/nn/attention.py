@@ -19,6 +19,8 @@ from damro_jax.support.progress import remark
 # Finite, so that a padding query that sees nothing gives no NaN.
 HIDDEN = -1e30
 QUERY_BLOCK = 256
+# A fused kernel holds no scores, and cutting a tree into blocks would move more bytes than it saves in products.
+FUSED_QUERY_BLOCK = 1536
 # Below this many scores per head, a loop over heads costs more than it saves.
 SMALL_HEAD = 128 * 128
 # Two right kernels differ by a rounding or two of their 16-bit type; a wrong mask or scale, by most of the result.
@@ -162,16 +164,21 @@ class Block(NamedTuple):
     visible: Bool[Array, "B S N"]
 
 
-@partial(jax.jit, static_argnames="depth")
-def tree_blocks(ends: Int[Array, "B T"], depth: int) -> list[Block]:
+def query_block(dtype: Any, group: int, width: int, hooks: Hooks | None) -> int:
+    edits_scores = hooks and hooks.has("attention_scores")
+    return FUSED_QUERY_BLOCK if not edits_scores and cudnn_is_usable(dtype, group, width, True) else QUERY_BLOCK
+
+
+@partial(jax.jit, static_argnames=("depth", "size"))
+def tree_blocks(ends: Int[Array, "B T"], depth: int, size: int = QUERY_BLOCK) -> list[Block]:
     """Before a block, its tokens see only ancestors of its first one: at most `depth`, however wide the tree."""
     images, tokens = ends.shape
     index = jnp.broadcast_to(jnp.arange(tokens), (images, tokens))
     blocks = []
-    for start in range(0, tokens, QUERY_BLOCK):
-        queries = index[:, start : start + QUERY_BLOCK]
+    for start in range(0, tokens, size):
+        queries = index[:, start : start + size]
         if start <= depth:
-            blocks.append(Block(None, sees(ends, queries, index[:, : start + QUERY_BLOCK])))
+            blocks.append(Block(None, sees(ends, queries, index[:, : start + size])))
         else:
             ancestors = jnp.sort(jnp.where(ends[:, :start] > start, index[:, :start], tokens))[:, :depth]
             keys = jnp.concatenate([ancestors, queries], axis=1)
@@ -185,8 +192,9 @@ def take_tokens(x: Array, index: Int[Array, "B S"]) -> Array:
 
 def attend_tree(queries: Array, keys: Array, values: Array, blocks: list[Block], hooks: Hooks | None = None) -> Array:
     tokens, attended = jnp.broadcast_to(jnp.arange(keys.shape[1]), keys.shape[:2]), []
+    size = blocks[0].visible.shape[1]
     for number, (index, visible) in enumerate(blocks):
-        block = slice(number * QUERY_BLOCK, (number + 1) * QUERY_BLOCK)
+        block = slice(number * size, (number + 1) * size)
         seen = [x[:, : visible.shape[2]] if index is None else take_tokens(x, index) for x in (keys, values, tokens)]
         if hooks and hooks.has("attention_scores"):
             # Fused kernels never hold the scores.

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from damro_jax.nn.attention import Block, attend_shared, attend_tree, take_tokens, tree_blocks
+from damro_jax.nn.attention import Block, attend_shared, attend_tree, query_block, take_tokens, tree_blocks
 from damro_jax.nn.config import DecoderConfig
 from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
@@ -185,6 +185,13 @@ class Decoder(nnx.Module):
         for index, layer in enumerate(self.layers):
             x, _ = layer.prefill(x, rotate, blocks, hooks and hooks.at_layer(index))
         return self.head(x)
+
+    def blocks(self, ends: Int[Array, "B T"], depth: int, hooks: Hooks | None) -> list[Block]:
+        """A tree's queries, in blocks of the size that suits the attention kernel."""
+        group, dtype = self.config.num_attention_heads // self.config.kv_heads, self.layers[0].qkv.dtype
+        size = query_block(dtype, group, self.config.head_width, hooks)
+        # Where one block holds the whole tree, its depth is no reason to compile again.
+        return tree_blocks(ends, depth if size < ends.shape[1] else 0, size)
 
     def prefill(
         self,

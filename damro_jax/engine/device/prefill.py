@@ -18,7 +18,7 @@ from damro_jax.engine.device.state import Answers, Branches, Draw
 from damro_jax.engine.device.vision import Encoded, PictureBatch
 from damro_jax.families import Family
 from damro_jax.methods.api import Seen
-from damro_jax.nn.attention import sees, take_tokens, tree_blocks
+from damro_jax.nn.attention import sees, take_tokens
 from damro_jax.nn.decoder import Head, Output, Positions
 from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.sharding import constrain, constrain_images
@@ -177,7 +177,7 @@ def prefill(
             own = tuple(fields[kind] for kind in kinds)
             hooks = ViewHooks(kinds, own, prepared, edit, context, _in_time(tree.positions), image_token, image_token)
         x, hooks = network.decoder_inputs(tree.items, encoded.features, hooks)
-        visible, blocks = _seen_from_leaves(tree.ends, tree.leaves), tree_blocks(tree.ends, tree.depth)
+        visible, blocks = _seen_from_leaves(tree.ends, tree.leaves), decoder.blocks(tree.ends, tree.depth, hooks)
         output = decoder.prefill(
             x, tree.positions, blocks, tree.leaves, visible, hooks=hooks, depths=depths, watched=watched
         )
