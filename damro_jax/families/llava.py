@@ -16,6 +16,7 @@ from damro_jax.nn.config import VisionConfig, supported
 from damro_jax.nn.layers import ACTIVATIONS, Mlp
 from damro_jax.nn.sharding import constrain
 from damro_jax.nn.vision import VisionTransformer, class_affinity
+from damro_jax.support.errors import DamroError
 from damro_jax.support.files import Json
 
 SYSTEM = (
@@ -47,6 +48,9 @@ class LlavaProcessor(Processor):
 
     def template(self, conversation: Conversation) -> list[int]:
         """The Vicuna conversation that LLaVA was trained on, with a newline between the parts of a message."""
+        own = b"".join(self.files.get(name, b"") for name in ("chat_template.jinja", "chat_template.json"))
+        if own and b"assistant:" not in own.lower():
+            raise DamroError("this LLaVA's chat template is not Vicuna's or Mistral's, and so is not supported")
         turns = conversation if conversation[0].role == "system" else (Turn("system", (SYSTEM,)), *conversation)
         around: dict[str, tuple[str, str | int]] = {
             "system": ("", " "),

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from damro_jax.checkpoint import open_checkpoint
@@ -68,3 +70,10 @@ def test_llava_next_token_counts_at_full_size(shared):
     for size in ((width, height) for width in sides for height in sides):
         expected = theirs._get_number_of_features(size[1], size[0], 336, 336) - 1
         assert len(ours.image_items(ours.layout(size), None)) == expected, size
+
+
+def test_a_llava_of_another_conversation_is_refused(folder, tmp_path):
+    copy = shutil.copytree(folder("llava-next"), tmp_path / "model")
+    (copy / "chat_template.jinja").write_text("{{ '<|im_start|>assistant\\n' }}")
+    with pytest.raises(DamroError, match="not Vicuna's or Mistral's"):
+        open_checkpoint(copy).processor.items("What?", (), 1)
