@@ -1,7 +1,6 @@
 """An inspection as one HTML file that needs nothing else."""
 
 from base64 import b64encode
-from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -12,6 +11,7 @@ from damro_jax.attention_maps.heatmaps import BAR, LEAST_WIDTH, OUTLIER_COLOUR, 
 from damro_jax.attention_maps.observations import InspectedAnswer, Observations
 from damro_jax.attention_maps.probes import CANDIDATES
 from damro_jax.attention_maps.spelling import common_length
+from damro_jax.inputs.settings import Sampling, names_of
 from damro_jax.methods.api.views import hooks_of
 
 TITLES = {
@@ -58,11 +58,18 @@ def candidate_rows(answer: InspectedAnswer, step: int, label: Any) -> list[dict[
 
 
 def describe(answer: InspectedAnswer) -> str:
-    settings = asdict(answer.decoding)
-    method = [f"{name.replace('_', ' ')} {value}" for name, value in settings["method"].items()]
-    usual = {"temperature": 1, "top_k": 0, "top_p": 1}
-    sampling = [f"{name.replace('_', '-')} {settings[name]}" for name in usual if settings[name] != usual[name]]
-    return ", ".join(method + (["greedy"] if settings["greedy"] else [*sampling, f"sampled, seed {settings['seed']}"]))
+    def spelled(name: str, value: Any) -> str:
+        shown = f"(an array of shape {value.shape})" if getattr(value, "ndim", 0) else value
+        return f"{name.replace('_', ' ')} {shown}"
+
+    decoding, usual = answer.decoding, Sampling()
+    ignored = ("greedy", "seed", "max_new_tokens", *(("temperature", "top_k", "top_p") if decoding.greedy else ()))
+    changed = [
+        name for name in names_of(usual) if name not in ignored and getattr(decoding, name) != getattr(usual, name)
+    ]
+    parts = [spelled(name, getattr(decoding.method, name)) for name in names_of(decoding.method)]
+    parts += [spelled(name, getattr(decoding, name)) for name in changed]
+    return ", ".join([*parts, "greedy" if decoding.greedy else f"sampled, seed {decoding.seed}"])
 
 
 def render(inspection: Observations) -> str:

@@ -1,4 +1,4 @@
-"""PrefillOutput a checkpoint in any of its forms. Only the small files are read until the tensors are asked for."""
+"""Opening a checkpoint in any of its forms. Only the small files are read until the tensors are asked for."""
 
 import hashlib
 from collections.abc import Iterator, Sequence

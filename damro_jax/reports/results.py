@@ -1,5 +1,6 @@
 """What an evaluation found, and the files that hold it."""
 
+import html
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -89,6 +90,11 @@ class Evaluation:
     def __str__(self) -> str:
         lines = findings(self.board, paper_gains(self.board, self.published)) if self.measured else []
         return with_findings(lines, self.tables())
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        text = str(self) or f"The answers are in {self.folder}"
+        return f"<pre>{html.escape(text)}</pre>"
 
 
 def _intervals(measured: dict[str, dict[str, Scores]], pairs: Sequence[tuple[str, str]]) -> dict[str, Any]:

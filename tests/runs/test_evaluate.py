@@ -1,3 +1,4 @@
+import html
 import json
 import shutil
 from dataclasses import dataclass
@@ -55,6 +56,10 @@ def test_the_command_equals_the_api_and_a_second_time_loads_nothing(damro, pope_
     assert "false positives" in printed and "answers/s" in damro.err and "/72" in damro.err
     request.getfixturevalue("no_loading")
     assert "pope parser" in damro("evaluate", *pope_argv, "--out", tmp_path, "--batch-size", 3, "--parser", "pope")
+
+
+def test_a_notebook_shows_the_tables(finished):
+    assert html.unescape(finished._repr_html_()) == f"<pre>{finished}</pre>"
 
 
 def test_each_image_is_read_once(evaluate, tiny, photos):
