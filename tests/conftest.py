@@ -9,9 +9,8 @@ import pytest
 from PIL import Image
 
 from damro_jax.tasks.pope import PARSERS
-from tests.support import SYNONYMS, pope_rows, write_rows
+from tests.support import FAMILIES, SYNONYMS, pope_rows, write_rows
 
-FAMILIES = ("llava", "llava-next", "instructblip", "smolvlm")
 PHOTO_SIZES = ((96, 72), (60, 90), (64, 64), (131, 47), (80, 60), (45, 101))
 
 # Before JAX starts, and inherited by the commands that tests run. It does not touch an accelerator.
@@ -24,6 +23,9 @@ def pytest_configure(config):
     """Only `pytest -m gpu` wants the accelerator, which parallel workers and their commands could not share."""
     if config.option.markexpr != "gpu":
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    if "not slow" in config.option.markexpr:
+        # The quick tests spend their time compiling. With the slow ones, the machine code is what users get.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes")
 
 
 @pytest.fixture(scope="session", autouse=True)

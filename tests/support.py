@@ -3,6 +3,9 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
+FAMILIES = ("llava", "llava-next", "instructblip", "smolvlm")
 SYNONYMS = """\
 person, man, woman, child, baby, adult, passenger
 dog, puppy
@@ -22,6 +25,15 @@ wine glass
 skis, ski
 """
 THINGS = ("dog", "car", "chair", "bowl")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def quick_on(*quick, among=FAMILIES):
+    """Runs a test on every family, and counts all but these as slow."""
+    return pytest.mark.parametrize("family", [name if name in quick else slow(name) for name in among])
 
 
 def write_rows(path, rows):

@@ -10,6 +10,7 @@ from damro_jax import DamroError, inspect_attention
 from damro_jax.attention_maps.heatmaps import BAR, SIDE, overlay
 from damro_jax.attention_maps.spelling import Spelling
 from damro_jax.cli.inspect import main
+from tests.support import quick_on
 
 PROMPT = "Describe this image."
 SETTINGS = {"alpha": 2.0, "outliers": 4, "max_new_tokens": 8}
@@ -43,6 +44,7 @@ def test_the_references_saliency_is_the_towers_own_attention(name, folder, photo
 
 
 @pytest.mark.parametrize("greedy", [True, False])
+@quick_on("llava")
 def test_inspecting_changes_no_token(family, tiny, photos, greedy):
     model = tiny(family)
     found = inspect_attention(model, photos[0], PROMPT, greedy=greedy, **SETTINGS)

@@ -18,6 +18,7 @@ from benchmarks.tuned import Tuned
 from benchmarks.vocabulary import OBJECTS, llama_tokenizer
 from convert.inputs import LLAVA_PROMPT
 from tests.checkpoints import SHAPES
+from tests.support import quick_on
 
 RULE = Rule(outliers=4, alpha=2.0, greedy=True)
 
@@ -34,6 +35,7 @@ def tiny_subject(family, folder):
     return Subject(family, str(write_folder(family, SHAPES[family], folder)), SHAPES[family], "float32", mesh="1x1")
 
 
+@quick_on("llava")
 def test_every_baseline_gives_our_tokens(family, job, tmp_path, monkeypatch):
     # The same values, as a test below shows, without a compile for every shape.
     monkeypatch.setattr(

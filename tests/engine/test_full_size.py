@@ -18,6 +18,7 @@ from benchmarks.inputs import ONE_WORD, conversation_job, pope_job, strip_job
 from benchmarks.subjects import random_subject
 from damro_jax.engine.host import devices
 from damro_jax.nn import attention, matmul
+from tests.support import quick_on
 
 CHIP = 16 * 10**9
 TPU = Target("tpu", CHIP)
@@ -28,6 +29,7 @@ def the_loop(rehearsal):
     return loop
 
 
+@quick_on("llava")
 def test_the_programs_lower_for_a_tpu_slice(family, tmp_path):
     subject = replace(random_subject(family, 2, "bfloat16", tmp_path / "model"), mesh="2x4")
     rehearsal = rehearse(subject, strip_job(tmp_path, 2), TPU)
@@ -58,6 +60,7 @@ def test_attention_lowers_to_cudnn(mesh, masked, kernel, monkeypatch):
         assert kernel in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.slow
 def test_the_default_plan_fits_16_gb_chips_and_holds_each_prefix_once(monkeypatch, tmp_path):
     # A TPU's plan, in the forms that suit the compiler at hand: it would widen the weights for a TPU's products.
     monkeypatch.setattr(matmul, "platform", lambda: "cpu")

@@ -8,7 +8,7 @@ import damro_jax
 from damro_jax.engine.host import plan
 from damro_jax.methods import METHODS, make_decoding
 from tests.engine.test_sharing import PROMPTS, alone, answers, assert_same
-from tests.support import results
+from tests.support import results, slow
 
 NUMBERS = {
     "alpha": (0.3, 1.5),
@@ -35,7 +35,7 @@ def mix(seed):
     ]
 
 
-@pytest.mark.parametrize(("seed", "mesh", "short"), [(0, "1x1", True), (1, "2x2", False), (2, "1x1", False)])
+@pytest.mark.parametrize(("seed", "mesh", "short"), [(0, "1x1", True), (1, "2x2", False), slow(2, "1x1", False)])
 def test_any_mix(seed, mesh, short, tiny, folder, photos, monkeypatch):
     requests, decodings = [(photo, prompt) for photo in photos[:2] for prompt in PROMPTS[:2]], mix(seed)
     expected = alone(tiny("llava"), requests, decodings)

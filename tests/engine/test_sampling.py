@@ -100,6 +100,7 @@ def test_m3id_contrasts_only_below_its_threshold():
 
 
 @pytest.mark.parametrize("temperature", [1e-6, 1, 1e6])
+@pytest.mark.slow
 def test_m3id_is_valid_at_step_1024(temperature):
     drawn, logprobs = draw_many(make_decoding("m3id", forgetting=0.2, temperature=temperature), 50, count=1023)
     assert (drawn.status == Status.GOING).all()

@@ -11,6 +11,7 @@ import damro_jax
 from damro_jax.engine.host import jobs, plan
 from damro_jax.methods import make_decoding
 from damro_jax.support.errors import DamroError
+from tests.support import quick_on
 
 PROMPTS = ["Is there a dog in the image?", "Is there a cat in the image?", "Describe this image in detail."]
 DAMRO = make_decoding("damro", max_new_tokens=6)
@@ -50,6 +51,7 @@ def compiles(caplog):
     names += [record.getMessage()[:60] for record in caplog.records if record.getMessage().startswith("Compiling")]
 
 
+@quick_on("llava")
 def test_the_same_alone_in_any_batch_and_on_a_mesh(family, tiny, folder, photos):
     model = tiny(family)
     requests = [(photo, prompt) for count, photo in enumerate(photos[:5]) for prompt in PROMPTS[: 2 + count % 2]]
@@ -68,6 +70,7 @@ def test_the_same_on_eight_data_shards_and_with_several_images_in_a_prefill(tiny
     assert_same(answers(damro_jax.load(folder("llava"), dtype="float32", mesh="2x1"), requests), expected)
 
 
+@pytest.mark.slow
 def test_a_method_answers_the_same_alone_and_in_a_joint_run(tiny, photos):
     model, requests = tiny("llava"), [(photos[0], prompt) for prompt in PROMPTS[:2]]
     decodings = [make_decoding(name, max_new_tokens=5) for name in ("original", "vcd", "m3id", "damro")]

@@ -7,6 +7,7 @@ import pytest
 
 import damro_jax
 from damro_jax.checkpoint import open_checkpoint
+from tests.support import slow
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -38,7 +39,7 @@ def in_form(source, form, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llava", "llava-next", "instructblip"])
-@pytest.mark.parametrize("form", ["hub", "orbax"])
+@pytest.mark.parametrize("form", ["hub", slow("orbax")])
 def test_the_papers_models(shared, name, form, tmp_path):
     model = damro_jax.load(in_form(shared / "reference" / name, form, tmp_path), dtype="float32", mesh="1x1")
     for case in cases(shared, name):
@@ -55,8 +56,8 @@ def test_instructblip_with_the_released_indexing(shared):
         check_case(model, shared, case, "damro", "damro_released")
 
 
-@pytest.mark.parametrize("tiles", [False, True])
-@pytest.mark.parametrize("form", ["hub", "orbax"])
+@pytest.mark.parametrize("tiles", [False, slow(True)])
+@pytest.mark.parametrize("form", ["hub", slow("orbax")])
 def test_trained_smolvlm(shared, tiles, form, tmp_path):
     model = damro_jax.load(in_form(SMOLVLM, form, tmp_path), dtype="float32", mesh="1x1", tiles=tiles)
     for case in cases(shared, "smolvlm"):

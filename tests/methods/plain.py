@@ -47,6 +47,8 @@ class EditedScores(TorchFunctionMode):
 
 def pai(oracle, whole, blind, tokens, *, alpha, gamma, beta, first_layer, last_layer, guidance):
     words = oracle.decoder.embed_tokens.weight
+    if oracle.kind == "llava_next":
+        words = torch.cat([words, oracle.model.model.image_newline[None]])
     image = (~(whole.embeddings[:, None] == words).all(-1).any(-1)).nonzero()[:, 0]
     first_row = len(whole.embeddings) - (not guidance)
 

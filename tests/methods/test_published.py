@@ -10,6 +10,7 @@ from convert import inputs
 from damro_jax.methods import Setup, make_decoding
 from damro_jax.methods.dola import candidate_layers
 from tests.methods import plain
+from tests.support import FAMILIES, quick_on
 
 PROMPTS = ["Is there a dog in the image?", "Is there a cat?"]
 SENTENCE = "You are a confused detector."
@@ -38,6 +39,7 @@ def disturbed(oracle, seen, prompt, placement, monkeypatch):
         return oracle.whole(seen, prompt)
 
 
+@quick_on("llava", among=[*FAMILIES, "llava-next-mistral", "qwen2.5-vl", "qwen3-vl"])
 def test_each_equals_its_plain_passes(family, tiny, reference, photos, monkeypatch):
     oracle, requests = reference(family), [(photos[0], prompt) for prompt in PROMPTS]
     decodings = [make_decoding(name, max_new_tokens=4, **fields) for name, fields in CASES]

@@ -30,6 +30,7 @@ def benchmarks(tmp_path, without, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_modelling_and_timing_need_no_pytorch(tmp_path):
     options = (
         "--baselines",

@@ -15,6 +15,7 @@ from benchmarks.h100.target import GPU_SHARE, Target
 from benchmarks.inputs import ONE_WORD, Job, conversation_job, pope_job, strip_job
 from benchmarks.subjects import random_subject
 from damro_jax.checkpoint import open_checkpoint
+from tests.support import slow
 
 
 def rewritten(program):
@@ -46,10 +47,10 @@ def test_a_copied_cache_and_a_widened_weight_are_noticed():
 @pytest.mark.parametrize(
     ("family", "dtype", "mesh"),
     [
-        ("llava-next", "float16", "1x4"),
+        slow("llava-next", "float16", "1x4"),
         ("instructblip", "float16", "2x2"),
         ("smolvlm", "bfloat16", "1x1"),
-        ("smolvlm", "float16", "4x1"),
+        slow("smolvlm", "float16", "4x1"),
     ],
 )
 def test_a_conversation_compiles(family, dtype, mesh, tmp_path):
@@ -90,6 +91,7 @@ def captions(folder, images, tokens):
     return Job("damro", requests, [tokens] * images)
 
 
+@pytest.mark.slow
 def test_caches_that_grow_in_a_full_pool_fit_24_gb(tmp_path):
     assert on_a_card(24, "instructblip", "bfloat16", "1x1", captions(tmp_path, 24, 66), tmp_path) > 1 / 3
 
@@ -98,5 +100,6 @@ def test_pope_fits_40_gb(tmp_path):
     on_a_card(40, "llava", "bfloat16", "2x2", pope_job(tmp_path, 4, ONE_WORD), tmp_path, cudnn=True)
 
 
+@pytest.mark.slow
 def test_captions_fit_80_gb(tmp_path):
     assert on_a_card(80, "llava", "float16", "1x1", captions(tmp_path, 96, 2), tmp_path) > 1 / 3
