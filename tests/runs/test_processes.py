@@ -1,5 +1,6 @@
 """Kills, full disks, meshes and several hosts: each must end with the files of an uninterrupted run."""
 
+import json
 import re
 import shutil
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from damro_jax import DamroError
@@ -108,7 +110,12 @@ def test_a_full_disk_loses_nothing(damro, killed, pope_argv, finished, tmp_path)
 def test_a_mesh_resumes_what_one_device_began(damro, killed, pope_argv, finished, tmp_path, mesh):
     out = shutil.copytree(killed, tmp_path / "run")
     damro("evaluate", *pope_argv, "--out", out, "--mesh", mesh)
-    assert_whole(out, finished)
+    ours, theirs = results(out), results(finished.folder)
+    # A mesh sums in another order, so a probability can tip an interval's second decimal.
+    figures = [jax.tree.leaves(json.loads(files.pop("statistics.json"))) for files in (ours, theirs)]
+    assert figures[0] == pytest.approx(figures[1], abs=0.0101)
+    assert ours == theirs
+    assert len(read_journal(out / "journal.jsonl")) == 72, "some answer was made twice"
 
 
 def test_two_hosts_make_one_set_of_results(killed, pope_argv, finished, tmp_path, monkeypatch):
