@@ -188,7 +188,7 @@ class Decoder(nnx.Module):
 
     def blocks(self, ends: Int[Array, "B T"], depth: int, hooks: Hooks | None) -> list[Block]:
         """A tree's queries, in blocks of the size that suits the attention kernel."""
-        group, dtype = self.config.num_attention_heads // self.config.kv_heads, self.layers[0].qkv.dtype
+        group, dtype = self.config.num_attention_heads // self.config.kv_heads, self.head.unembedding.dtype
         size = query_block(dtype, group, self.config.head_width, hooks)
         # Where one block holds the whole tree, its depth is no reason to compile again.
         return tree_blocks(ends, depth if size < ends.shape[1] else 0, size)
