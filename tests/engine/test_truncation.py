@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from damro_jax.engine.device.truncation import truncated
@@ -20,6 +20,7 @@ def kept_by_sorting(scores, temperature, top_k, top_p):
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@example(seed=0, spread=1e-6, tied=False, plausible=VOCABULARY, temperature=1, top_k=0, top_p=0.31)
 @given(
     seed=st.integers(0, 99),
     spread=st.sampled_from([1e-6, 0.1, 1, 4, 30, 1e6]),

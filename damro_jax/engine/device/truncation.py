@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 FIRST_CUTS = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, np.inf], np.float32)
 # Weighing the tokens against this many cuts should take a GPU about as long as reading them does.
 CUTS = len(FIRST_CUTS)
-SUMMED_AT_ONCE = 512
+# A longer sum rounds away the differences between nearly equal scores.
+SUMMED_AT_ONCE = 128
 # More than the relative error of a sum over the vocabulary.
 SUM_ERROR = 1e-5
 
