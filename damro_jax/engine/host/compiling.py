@@ -61,9 +61,10 @@ def _write_on_every_host() -> None:
 
     write = compiler._cache_write
 
-    def write_here(key: str, seconds: float, name: str, backend: Any, program: Any, callbacks: Any, *more: Any) -> None:
-        if backend.process_index() == 0 or callbacks:
-            return write(key, seconds, name, backend, program, callbacks, *more)
+    def write_here(key: str, seconds: float, name: str, backend: Any, program: Any, *callbacks: Any) -> None:
+        # JAX 0.10 also passes a program's callbacks, and keeps no program that has any.
+        if backend.process_index() == 0 or any(callbacks):
+            return write(key, seconds, name, backend, program, *callbacks)
         with contextlib.suppress(OSError):
             compilation_cache.put_executable_and_time(key, name, program, backend, int(seconds))
 
