@@ -15,7 +15,7 @@ from damro_jax.nn.attention import Block, attend_shared, attend_tree, query_bloc
 from damro_jax.nn.config import DecoderConfig
 from damro_jax.nn.hooks import Hooks
 from damro_jax.nn.layers import ACTIVATIONS, Embedding, Linear, RMSNorm
-from damro_jax.nn.sharding import constrain, mesh_in_force, partition
+from damro_jax.nn.sharding import constrain, mesh_in_force, paced, partition
 
 # The gate and up projections are interleaved in up to this many pieces: the most devices that split an MLP.
 MLP_UNITS = 8
@@ -208,7 +208,7 @@ class Decoder(nnx.Module):
         """Read a tree of prompts, and return the states at its leaves. Each layer is a call of one compiled program."""
         rotate, output, last = self.rotation(positions), Output({}, [], {}), len(self.layers) - 1
         for index, layer in enumerate(self.layers):
-            own_hooks = hooks and hooks.at_layer(index)
+            x, own_hooks = paced(x), hooks and hooks.at_layer(index)
             if index in depths:
                 output.states[index] = _take(x, leaves)
             if index == last or index in watched:

@@ -27,6 +27,12 @@ def mesh_in_force() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
 
 
+def paced(array: jax.Array) -> jax.Array:
+    """Between layers. A CPU's devices share threads, and a long queue of programs can leave none for a collective."""
+    shares_threads = jax.default_backend() == "cpu" and jax.sharding.get_abstract_mesh().size > 1
+    return jax.block_until_ready(array) if shares_threads else array
+
+
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     if not mesh_in_force():
         return array

@@ -12,7 +12,7 @@ from damro_jax.nn.attention import attend, softmax_scores
 from damro_jax.nn.config import VisionConfig
 from damro_jax.nn.layers import LayerNorm, Linear, Mlp, declare
 from damro_jax.nn.matmul import dot, project
-from damro_jax.nn.sharding import constrain
+from damro_jax.nn.sharding import constrain, paced
 
 # From a layer's queries and keys, [B, T, H, K], to a score per patch whose softmax is the attention map.
 Ranking = Callable[[Array, Array], Array]
@@ -95,7 +95,7 @@ class VisionTransformer(nnx.Module):
             if rank and index == self.ranked_layer:
                 x, saliency = layer(x, self.ranking)
             else:
-                x, _ = layer(x)
+                x, _ = layer(paced(x))
         return (x if self.norm is None else _normalise(self.norm, x)), saliency
 
 
