@@ -18,7 +18,7 @@ from damro_jax.nn.config import TowerConfig, supported
 from damro_jax.nn.decoder import MLP_UNITS, Rotation, rotation_at
 from damro_jax.nn.layers import ACTIVATIONS, Embedding, LayerNorm, Linear, Mlp, RMSNorm, declare
 from damro_jax.nn.matmul import project
-from damro_jax.nn.sharding import constrain, constrain_images
+from damro_jax.nn.sharding import constrain, constrain_images, paced
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import Json
 
@@ -260,7 +260,7 @@ class QwenVisionTransformer(nnx.Module):
         arranged, deep, saliency = cells.arrangement, [], None
         for index, layer in enumerate(self.layers):
             window_patches = None if index in self.full_blocks else self.window_patches
-            x, received = layer(x, rotate, window, window_patches, rank and index == self.full_blocks[-1])
+            x, received = layer(paced(x), rotate, window, window_patches, rank and index == self.full_blocks[-1])
             if received is not None:
                 saliency = _by_cell(received, arranged)
             if index in self.deepstack_blocks:
