@@ -44,9 +44,7 @@ def check_answers_file(answers_file: Path, run: "Run", args: Namespace) -> None:
     task, checkpoint = run.task, run.model.checkpoint
     data = run_options.named_paths(args, (option for option in task.options if option != IMAGES))
     model = [*(checkpoint.location.folder / name for name in checkpoint.files), *(checkpoint.weight_files() or ())]
-    refuse_to_replace(
-        answers_file, [*data, *model, *{path for question in task.questions for path in question.pictures}]
-    )
+    refuse_to_replace(answers_file, [*data, *model, *task.pictures])
     if len(run.variants) > 1 or len(task.files) > 1 or run.expected_only:
         raise DamroError("--answers_file holds one method's answers to one file; for more, use --out and --method")
 

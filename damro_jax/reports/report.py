@@ -116,10 +116,7 @@ class Report:
 
 
 def _size(evaluation: Evaluation) -> str:
-    questions = evaluation.task.questions
-    return (
-        f"{len(questions):,} prompts on {len({path for question in questions for path in question.pictures}):,} images"
-    )
+    return f"{len(evaluation.task.questions):,} prompts on {len(evaluation.task.pictures):,} images"
 
 
 def _bullets(lines: Sequence[str]) -> str:

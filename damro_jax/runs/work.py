@@ -38,7 +38,7 @@ class Work:
         self.requests = [request for request, _ in numbers]
         self.lengths = None if lengths is None else [length for _, length in numbers]
 
-        self._names = {path: name for question in questions for path, name in question.pictures.items()}
+        self._names = task.pictures
         groups: dict[Any, int] = {}
         self._images = np.array([groups.setdefault(request.pictures, len(groups)) for request in self.requests])
         rows = [(task.recorded_id(question), question.image, question.label) for question in questions]

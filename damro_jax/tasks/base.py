@@ -138,6 +138,11 @@ class Task:
         return [question for split in self.splits.values() for question in split]
 
     @property
+    def pictures(self) -> dict[str, str]:
+        """Each picture's name, by its path, in the order that the questions name them."""
+        return {path: name for question in self.questions for path, name in question.pictures.items()}
+
+    @property
     def scored(self) -> bool:
         return bool(self.columns)
 
