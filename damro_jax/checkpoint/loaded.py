@@ -19,13 +19,14 @@ from damro_jax.engine.host.backend import start_backend
 from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.engine.host.compiling import CompileNotices, cache_programs
 from damro_jax.engine.host.jobs import JobMaker
+from damro_jax.engine.host.plan import many_pictures
 from damro_jax.engine.host.running import Results
 from damro_jax.engine.host.scheduler import Scheduler
 from damro_jax.families import Family
 from damro_jax.inputs.requests import Request
 from damro_jax.inputs.settings import DTYPES, require
 from damro_jax.methods import Decoding
-from damro_jax.nn.sharding import MODEL, partition
+from damro_jax.nn.sharding import DATA, MODEL, partition
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import digest
 
@@ -107,7 +108,7 @@ class LoadedModel:
         require("batch_size", batch_size, 1, whole=True)
         if (probe or given) and any(decoding.beams > 1 for decoding in checked.decodings):
             raise DamroError("--beams cannot be watched or scored token by token; leave it out")
-        maker = JobMaker(checked)
+        maker = JobMaker(checked, many_pictures(jax.default_backend(), self.mesh.shape[DATA]))
         jobs = maker.jobs(None if wanted is None else set(wanted), lengths, given, short)
         if not jobs:
             return iter(())

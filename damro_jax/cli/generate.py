@@ -43,9 +43,7 @@ def main(argv: Sequence[str]) -> None:
     started, printed = time.perf_counter(), ""
     for _, _, result in model.answer(checked, partial=not args.json):
         text = result.text if result.stop_reason else result.text.rstrip(UNFINISHED_CHARACTER)
-        # The loop compiles after the first token, and its notice would land in the middle of the line.
-        held_back = len(result.token_ids) == 1 and sys.stdout.isatty()
-        if not (args.json or held_back) and text.startswith(printed):
+        if not args.json and text.startswith(printed):
             print(text[len(printed) :], end="", flush=True)
             printed = text
     if args.json:

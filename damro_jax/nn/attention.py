@@ -23,6 +23,8 @@ QUERY_BLOCK = 256
 FUSED_QUERY_BLOCK = 1536
 # Below this many scores per head, a loop over heads costs more than it saves.
 SMALL_HEAD = 128 * 128
+# With more for each head, transposing the scores costs a CPU more than repacking the keys.
+FEW_QUERIES = 32
 # Two right kernels differ by a rounding or two of their 16-bit type; a wrong mask or scale, by most of the result.
 CUDNN_ROUNDINGS = 4
 
@@ -56,7 +58,8 @@ def attend_shared(
     def by_query(x: Array) -> Array:
         return x.reshape(images, heads, branches, group * copies, -1).swapaxes(1, 2)[:, :, :, :group]
 
-    product = dot_streaming if on_cpu and keys.dtype == jnp.float32 else dot
+    streams = on_cpu and keys.dtype == jnp.float32 and branches * group <= FEW_QUERIES
+    product = dot_streaming if streams else dot
     scores = product(by_head(queries).astype(keys.dtype), keys, batch=2) * width**-0.5
     if hooks and visible is not None and hooks.has("attention_scores"):
         shown = jnp.where(visible[:, :, None], by_query(scores).reshape(images, branches, heads * group, -1), HIDDEN)

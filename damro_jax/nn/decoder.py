@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,24 @@ class KeyValues(NamedTuple):
         return KeyValues(*(constrain(x, "images", "heads") for x in self))
 
 
+class Entries(NamedTuple):
+    """Keys and values as they are computed. They are transposed only as they are copied into a cache."""
+
+    keys: Float[Array, "B T H K"]
+    values: Float[Array, "B T H K"]
+
+    def constrained(self) -> "Entries":
+        return Entries(*(constrain(x, "images", None, "heads") for x in self))
+
+    def by_head(self) -> KeyValues:
+        return KeyValues(*(x.swapaxes(1, 2) for x in self))
+
+
 class Output(NamedTuple):
     states: dict[int, Float[Array, "B S D"]]
     """The input of each block that was asked for, and under the number of blocks, the last one's output."""
-    cache: list[KeyValues]
+    cache: list[Any]
+    """For each layer: a prefill's `Entries`, or a step's `KeyValues`."""
     attention: dict[int, Float[Array, "B S N"]]
     """Of each watched layer, averaged over heads."""
 
@@ -74,14 +88,14 @@ class DecoderLayer(nnx.Module):
         self.gate_up = Linear(width, inner, inner, bias=config.mlp_bias, axes=("mlp", None), units=self.mlp_units)
         self.down = Linear(inner, width, bias=config.mlp_bias, axes=(None, "mlp"), units=self.mlp_units)
 
-    def _project(self, qkv: Linear, x: Array, rotate: Rotation) -> tuple[Array, Array, Array]:
+    def _project(self, qkv: Linear, x: Array, rotate: Rotation) -> tuple[Array, Entries]:
         heads = qkv(self.attention_norm(x)).reshape(*x.shape[:2], self.config.kv_heads, -1, self.config.head_width)
         both = heads[..., :-1, :]
         if self.query_norm and self.key_norm:
             is_query = np.arange(both.shape[-2])[:, None] < both.shape[-2] - 1
             both = jnp.where(is_query, self.query_norm(both), self.key_norm(both))
         rotated = rotate(both)
-        return rotated[..., :-1, :], rotated[..., -1, :].astype(qkv.dtype), heads[..., -1, :].astype(qkv.dtype)
+        return rotated[..., :-1, :], Entries(rotated[..., -1, :].astype(qkv.dtype), heads[..., -1, :].astype(qkv.dtype))
 
     def _finish(self, x: Array, attended: Array, hooks: Hooks | None) -> Array:
         edit = hooks.edit if hooks else lambda _, values: values
@@ -94,10 +108,9 @@ class DecoderLayer(nnx.Module):
     @jax.named_scope("prefill_layer")
     def prefill(
         self, x: Float[Array, "B T D"], rotate: Rotation, blocks: list[Block], hooks: Hooks | None = None
-    ) -> tuple[Array, KeyValues]:
-        queries, keys, values = self._project(self.qkv, x, rotate)
-        x = self._finish(x, attend_tree(queries, keys, values, blocks, hooks), hooks)
-        return x, KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
+    ) -> tuple[Array, Entries]:
+        queries, entries = self._project(self.qkv, x, rotate)
+        return self._finish(x, attend_tree(queries, *entries, blocks, hooks), hooks), entries.constrained()
 
     @jax.jit
     @jax.named_scope("last_layer")
@@ -108,19 +121,18 @@ class DecoderLayer(nnx.Module):
         leaves: Int[Array, "B S"],
         visible: Bool[Array, "B S T"],
         hooks: Hooks | None,
-    ) -> tuple[Array, KeyValues, Array]:
+    ) -> tuple[Array, Entries, Array]:
         """Keys and values for every token; queries, attention and the MLP for the leaves alone."""
 
         def without_queries(rows: Array) -> Array:
             by_head = rows.reshape(self.config.kv_heads, -1, self.config.head_width, *rows.shape[1:])
             return by_head[:, -2:].reshape(-1, *rows.shape[1:])
 
-        _, keys, values = self._project(jax.tree.map(without_queries, self.qkv), x, rotate)
-        cache = KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2)).constrained()
+        entries = self._project(jax.tree.map(without_queries, self.qkv), x, rotate)[1].constrained()
         x, rotate = jax.tree.map(lambda tokens: take_tokens(tokens, leaves), (x, rotate))
         hooks = hooks and hooks.restricted(leaves)
-        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], *cache, visible, hooks)
-        return self._finish(x, attended, hooks), cache, weights.mean(axis=(2, 3))
+        attended, weights = attend_shared(self._project(self.qkv, x, rotate)[0], *entries.by_head(), visible, hooks)
+        return self._finish(x, attended, hooks), entries, weights.mean(axis=(2, 3))
 
     @jax.jit
     @jax.named_scope("step_layer")
@@ -133,12 +145,10 @@ class DecoderLayer(nnx.Module):
         visible: Bool[Array, "B S N"],
         hooks: Hooks | None,
     ) -> tuple[Array, KeyValues, Array]:
-        queries, *entries = self._project(self.qkv, x, rotate)
+        queries, entries = self._project(self.qkv, x, rotate)
         # One write index for all images keeps this an update in place; a mapped one would be a scatter.
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=cursor, axis=2)
-        cache = jax.tree.map(
-            lambda old, new: write(old, new.swapaxes(1, 2).astype(old.dtype)), cache, KeyValues(*entries)
-        )
+        cache = jax.tree.map(lambda old, new: write(old, new.astype(old.dtype)), cache, entries.by_head())
         attended, weights = attend_shared(queries, cache.keys, cache.values, visible, hooks)
         return self._finish(x, attended, hooks), cache.constrained(), weights.mean(axis=(2, 3))
 

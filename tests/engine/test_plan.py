@@ -28,6 +28,7 @@ def job(tokens, questions, limit=1024):
         group=SimpleNamespace(pictures=[None]),
         readers={},
         tile_tokens=576,
+        one_of_many=True,
         prompts=SimpleNamespace(size=tokens, leaves=range(2 * questions)),
         generations={0: generations},
         everyone=generations,

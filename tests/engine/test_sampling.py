@@ -9,7 +9,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from damro_jax.engine.device.choosing import choose
+from damro_jax.engine.device.choosing import Computed, Sources, choose
 from damro_jax.engine.device.rules import Sampler, Tables
 from damro_jax.engine.device.state import Answers, Progress, SamplingParams, Status
 from damro_jax.engine.host.recipes import Recipes
@@ -34,7 +34,10 @@ def draw_many(decoding, rows, count=0, logits=(FULL, NEGATIVE)):
     params = SamplingParams(zeros, keys, zeros + 9999, zeros > 0, None, None)
     answers = Answers(params, Progress(zeros[..., None] == 0, zeros[..., None], zeros + count))
     read = np.broadcast_to(np.arange(rule.branches), (1, rows, 1, rule.branches))
-    choice = jax.jit(choose, static_argnums=0)(sampler, tables, np.array([logits]), [read], [answers], [zeros == 0])
+    computed = Computed(np.array([logits]), np.isfinite([logits]).all(axis=-1), None, None)
+    choice = jax.jit(choose, static_argnums=0)(
+        sampler, tables, computed, [Sources(read, zeros)], [answers], [zeros == 0]
+    )
     return jax.tree.map(lambda x: np.asarray(x[0]), choice.draws[0]), np.asarray(choice.logprobs[0][0, 0])
 
 

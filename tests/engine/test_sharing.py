@@ -9,6 +9,7 @@ import pytest
 
 import damro_jax
 from damro_jax.engine.host import jobs, plan
+from damro_jax.engine.host.compiling import COMPILE_EVENT
 from damro_jax.methods import make_decoding
 from damro_jax.support.errors import DamroError
 from tests.support import quick_on
@@ -93,6 +94,46 @@ def test_slots_are_refilled_and_the_ring_grows_and_shrinks(mesh, tiny, folder, p
     assert_same(answers(model, requests, decodings, lengths=lengths, batch_size=4 * model.mesh.shape["data"]), expected)
     assert model.last_run["images"] == len(requests)
     assert model.last_run["decode_slots"] < 2.5 * model.last_run["decode_tokens"]
+
+
+def test_long_answers_take_turns_on_a_ring_that_holds_only_the_longest(tiny, photos, monkeypatch):
+    model, requests = tiny("llava"), [(photo, PROMPTS[2]) for photo in photos[:2]]
+    limits = {"original": 9, "damro": 5, "dola": 7}
+    decodings = [make_decoding(name, max_new_tokens=n, seed=seed) for name, n in limits.items() for seed in range(8)]
+    expected = answers(model, requests, decodings)
+    assert model.last_run["images"] > len(requests)
+    monkeypatch.setitem(plan.MOST_LANES, "cpu", 16)
+    monkeypatch.setattr(plan, "LAST_CACHE_SIZES", (8,))
+    assert_same(answers(model, requests, decodings), expected)
+    assert model.last_run["images"] == len(requests)
+    assert model.last_run["decode_steps"] > 2 * 8
+
+
+def test_a_pool_takes_three_shapes_at_most(tiny, photos, monkeypatch, caplog):
+    requests = [(damro_jax.inputs.pictures.read_image(photos[0]).rotate(10 * turn), PROMPTS[2]) for turn in range(16)]
+    monkeypatch.setattr(plan, "LONG_CACHE_SIZES", (3, 7))
+    with compiles(caplog) as compiled:
+        found = answers(tiny("llava"), requests, [make_decoding("damro")], lengths=[40, *[12] * 15])
+    assert len(found[0, 0].token_ids) == 40
+    assert sum("advance" in name for name in compiled) == 3
+
+
+def test_a_stream_compiles_no_loop_after_its_first_token(tiny, photos, monkeypatch):
+    monkeypatch.setattr(plan, "COARSE_CACHE_SIZES", (5,))
+    model, loops = tiny("llava"), []
+
+    def note(event, duration, fun_name="", **_):
+        loops.extend([fun_name] * (event == COMPILE_EVENT and "advance" in fun_name))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        stream = model.run([(photos[0], PROMPTS[2])], [make_decoding("damro")], lengths=[12], partial=True)
+        next(stream)
+        assert len(loops) == 2
+        assert len(list(stream)[-1][2].token_ids) == 12
+        assert len(loops) == 2
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_a_rare_long_caption_is_set_aside_and_common_ones_grow_the_ring(tiny, photos, monkeypatch):

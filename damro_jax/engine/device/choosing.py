@@ -22,6 +22,7 @@ from damro_jax.engine.device.rules import (
     read_logits,
     to_branches,
 )
+from damro_jax.engine.device.skipping import map_answers
 from damro_jax.engine.device.state import Answers, Draw, Progress, SamplingParams, Status
 from damro_jax.engine.device.truncation import truncated
 from damro_jax.methods.api import Logits, Tokens
@@ -34,12 +35,20 @@ STOP_FOUND = -1
 
 
 class Computed(NamedTuple):
-    """What all of one picture's answers draw on."""
+    """What all the answers draw on."""
 
-    logits: Float[Array, "rows V"]
-    finite: Bool[Array, " rows"]
-    attention: Float[Array, "S N"] | None
-    saliency: Float[Array, " patches"] | None
+    logits: Float[Array, "B rows V"]
+    finite: Bool[Array, "B rows"]
+    attention: Float[Array, "B S N"] | None
+    saliency: Float[Array, "B patches"] | None
+
+
+class Sources(NamedTuple):
+    """Where in that one answer finds its own."""
+
+    rows: Int[Array, "W readouts"]
+    lane: Int[Array, ""]
+    """Of its first beam's full branch."""
 
 
 class Choice(NamedTuple):
@@ -83,17 +92,17 @@ def _choose_one(
     table: Settings,
     stops: Array | None,
     computed: Computed,
-    rows: Int[Array, "W readouts"],
-    answer: Answers,
+    picture: tuple,
+    own: tuple[Sources, Answers],
 ) -> tuple[Progress, Draw, Logits]:
-    params, progress = answer
+    (rows, lane), (params, progress) = own
     settings: Settings = table_row(table, params.setting)
     method = with_leaves(rule.method.value, settings.fields)
     status_after = partial(_status_after, sampler, stops, params, progress)
 
     def scores_of(rows: Array, own_tokens: Any) -> tuple[Logits, Array, tuple[Logits, Array]]:
         """One beam's scores, whether they leave a token, and the logits that they came from."""
-        full, negative = computed.logits[rows[0]], computed.logits[rows[1:] if rule.stacked else rows[-1]]
+        full, negative = (computed.logits[*picture, at] for at in (rows[0], rows[1:] if rule.stacked else rows[-1]))
         tokens = Tokens(params.prompt, own_tokens)  # type: ignore[arg-type]
         extra = {"tokens": tokens} if takes_tokens(method) else {}
         scores = method.combine(full, negative, progress.length + 1.0, **extra).astype(jnp.float32)
@@ -118,13 +127,14 @@ def _choose_one(
         token, log_total = sampling.pick(scores, key, settings.greedy)
         logprobs, observed = scores - log_total, {}
         if sampler.probe:
-            attention = None if computed.attention is None else computed.attention[rows[0, 0]]
+            attention = None if computed.attention is None else computed.attention[*picture, lane]
+            saliency = None if computed.saliency is None else computed.saliency[picture]
             on_image = image_attention(attention, params.image_span, sampler.image_tokens)
-            observed = sampler.probe(Observation(on_image, computed.saliency, *logits, logprobs, token))
+            observed = sampler.probe(Observation(on_image, saliency, *logits, logprobs, token))
         draw = Draw(token, scores[token] - log_total, status_after(0, token), observed)
         valid = any_left & jnp.isfinite(draw.logprob)
 
-    finite = (computed.finite[rows].all(axis=1) | ~progress.live).all()
+    finite = (computed.finite[*picture, rows].all(axis=1) | ~progress.live).all()
     draw = draw._replace(
         status=jnp.where(finite, jnp.where(valid, draw.status, Status.INVALID_SCORES), Status.NOT_FINITE)
     )
@@ -147,20 +157,17 @@ def _where_answers(moved: Bool[Array, "B A"], new: Array, old: Array) -> Array:
 def choose(
     sampler: Sampler,
     tables: Tables,
-    logits: Float[Array, "B rows V"],
-    rows: Sequence[Int[Array, "B A W readouts"]],
+    computed: Computed,
+    sources: Sequence[Sources],
     answers: Sequence[Answers],
     served: Sequence[Bool[Array, "B A"]],
-    attention: Float[Array, "B S N"] | None = None,
-    saliency: Float[Array, "B patches"] | None = None,
 ) -> Choice:
-    """The next token of each `served` answer, from its `rows` of the logits."""
-    computed = Computed(logits, jnp.isfinite(logits.sum(axis=-1)), attention, saliency)
+    """The next token of each `served` answer."""
     after, draws, distributions, parents = [], [], [], []
     for number, rule in enumerate(sampler.rules):
         own, moved = answers[number], served[number]
         one = partial(_choose_one, sampler, rule, tables.settings[number], tables.stops[number])
-        progress, draw, logprobs = jax.vmap(jax.vmap(one, in_axes=(None, 0, 0)))(computed, rows[number], own)
+        progress, draw, logprobs = map_answers(one, computed, (sources[number], own), moved)
         after.append(own._replace(progress=jax.tree.map(partial(_where_answers, moved), progress, own.progress)))
         draws.append(draw._replace(status=jnp.where(moved, draw.status, Status.IDLE)))
         distributions.append(logprobs)
@@ -185,9 +192,11 @@ def next_tokens(
     saliency: Array | None,
 ) -> Choice:
     """An answer moves on if it is live, and every branch of every live beam of it has a lane."""
-    logits, rows = read_logits(head, states, sampler.rules, by_rule(sampler.rules, answers, lanes))
     served = [
         own.progress.live.any(axis=2) & (placed.all(axis=3) | ~own.progress.live).all(axis=2)
         for own, placed in zip(answers, by_rule(sampler.rules, answers, has_lane), strict=True)
     ]
-    return choose(sampler, tables, logits, rows, answers, served, attention, saliency)
+    own_lanes = by_rule(sampler.rules, answers, lanes)
+    (logits, finite), rows = read_logits(head, states, sampler.rules, own_lanes, served)
+    sources = [Sources(each, lane[:, :, 0, 0]) for each, lane in zip(rows, own_lanes, strict=True)]
+    return choose(sampler, tables, Computed(logits, finite, attention, saliency), sources, answers, served)

@@ -23,6 +23,8 @@ class Ring(NamedTuple):
     start: int
     lanes: int
     steps: int
+    in_turn: bool = False
+    """Whether an answer starts only once it can keep lanes of its own, so that it never waits again."""
 
     @property
     def end(self) -> int:
@@ -74,6 +76,8 @@ def step(
     """Every live branch reads its latest token, and every answer draws its next."""
     branches = pool.branches
     live = to_branches(sampler.rules, [each.progress.live for each in pool.answers])
+    if ring.in_turn:
+        live &= jnp.cumsum(live, axis=1) <= ring.lanes
     token = to_branches(sampler.rules, [each.progress.token for each in pool.answers])
     # An edited branch has the same tokens as a plain one and other states, so its edit is among its marks.
     marks = [branches.last, token, *([] if branches.edit is None else [branches.edit])]

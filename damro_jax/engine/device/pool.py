@@ -18,7 +18,8 @@ from damro_jax.nn.sharding import constrain, constrain_images, partition
 
 
 class Pool(NamedTuple):
-    cache: list[KeyValues]
+    cache: list[Any]
+    """For each layer: its `KeyValues`, or in a batch that is not yet in slots, its `Entries`."""
     branches: Branches
     answers: tuple[Answers, ...]
     """For each rule."""
@@ -33,6 +34,10 @@ class Pool(NamedTuple):
 
     def with_branches(self, **changes: Any) -> "Pool":
         return self._replace(branches=self.branches._replace(**changes))
+
+
+def _by_head(batch: Pool) -> Pool:
+    return batch._replace(cache=[entries.by_head() for entries in batch.cache])
 
 
 def specs(tree: Any) -> Any:
@@ -56,6 +61,7 @@ def empty_like(batch: Pool, slots: int, length: int, wide: bool = False) -> Pool
     def zeros(x: Array, *tail: int) -> Array:
         return jnp.zeros((slots, *x.shape[1 : x.ndim - len(tail)], *tail), x.dtype)
 
+    batch = _by_head(batch)
     cache = jax.tree.map(lambda x: zeros(x, length, x.shape[-1]).astype(jnp.float32 if wide else x.dtype), batch.cache)
     pool = Pool(cache, *jax.tree.map(zeros, batch[1:]))
     return pool.with_branches(visible=zeros(batch.branches.visible, length)).constrained()
@@ -77,7 +83,7 @@ def insert(pool: Pool, batch: Pool, slots: Int[Array, " B"]) -> Pool:
 
     unused = pool.branches.visible.shape[-1] - batch.branches.visible.shape[-1]
     batch = batch.with_branches(visible=jnp.pad(batch.branches.visible, ((0, 0), (0, 0), (0, unused))))
-    return _on_each_shard(write, pool, batch, slots)
+    return _on_each_shard(write, pool, _by_head(batch), slots)
 
 
 @jax.jit
@@ -120,6 +126,15 @@ def lengthen(pool: Pool, oldest: int, start: int, end: int) -> Pool:
     return pool._replace(cache=cache).with_branches(
         visible=_unroll(visible, oldest, start, end), last=_renumber(last, oldest, start, visible.shape[2] - start)
     )
+
+
+def shapes_at(pool: Pool, end: int) -> Pool:
+    """What `lengthen` would give, without the values."""
+
+    def longer(x: Array) -> Any:
+        return jax.ShapeDtypeStruct((*x.shape[:2], end, *x.shape[3:]), x.dtype, sharding=x.sharding)
+
+    return pool._replace(cache=jax.tree.map(longer, pool.cache)).with_branches(visible=longer(pool.branches.visible))
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from damro_jax.engine.device.hooks import HookKind
+from damro_jax.engine.device.skipping import map_rows
 from damro_jax.engine.device.state import Answers
 from damro_jax.methods.api import Logits, Method
 from damro_jax.methods.branches import Readout
@@ -127,15 +128,20 @@ def by_rule(rules: Sequence[Rule], answers: Sequence[Answers], values: Array) ->
 
 
 def read_logits(
-    head: Head, states: dict[int, Array], rules: Sequence[Rule], lanes: Sequence[Int[Array, "B A W branches"]]
-) -> tuple[Float[Array, "B rows V"], list[Int[Array, "B A W readouts"]]]:
-    """All the logits that the rules need, from one pass over the head's weights, and the rows that each rule reads.
+    head: Head,
+    states: dict[int, Array],
+    rules: Sequence[Rule],
+    lanes: Sequence[Int[Array, "B A W branches"]],
+    served: Sequence[Bool[Array, "B A"]],
+) -> tuple[tuple[Float[Array, "B rows V"], Bool[Array, "B rows"]], list[Int[Array, "B A W readouts"]]]:
+    """The logits that the served answers need and whether each row is finite, and the rows that each rule reads.
 
     `states` holds the lanes' inputs to some blocks, by the block's number, and lastly their outputs from the decoder.
     """
     inputs = [head.norm(states[max(states)])]
+    wanted = [jnp.ones(inputs[0].shape[:2], bool)]
     indices = []
-    for rule, own in zip(rules, lanes, strict=True):
+    for rule, own, moves in zip(rules, lanes, served, strict=True):
         columns = []
         for branch, depths, normed in rule.readouts:
             lane = own[..., branch]
@@ -143,7 +149,16 @@ def read_logits(
                 early = jnp.stack([take_tokens(states[n], lane.reshape(len(lane), -1)) for n in depths]).mean(axis=0)
                 rows = sum(each.shape[1] for each in inputs) + jnp.arange(lane[0].size).reshape(lane.shape[1:])
                 inputs.append(head.norm(early) if normed else early)
+                wanted.append(jnp.repeat(moves, rule.beams, axis=1))
                 lane = jnp.broadcast_to(rows, lane.shape)
             columns.append(lane)
         indices.append(jnp.stack(columns, axis=-1))
-    return head.logits(jnp.concatenate(inputs, axis=1)), indices
+
+    def checked_logits(rows: Array) -> tuple[Array, Array]:
+        logits = head.logits(rows)
+        return logits, jnp.isfinite(logits.sum(axis=-1))
+
+    if len(inputs) == 1:
+        return checked_logits(inputs[0]), indices
+    found, places = map_rows(checked_logits, jnp.concatenate(inputs, axis=1), jnp.concatenate(wanted, axis=1))
+    return found, [take_tokens(places, each) for each in indices]

@@ -19,6 +19,8 @@ from damro_jax.support.errors import DamroError
 MAX_PROMPT_TOKENS = 2048
 MAX_SHORT_ROWS = 512
 MAX_LONG_ROWS = 16
+# Long answers that take turns need no more of a cache than a few do.
+MAX_ROWS_IN_TURN = 64
 # Likewise for the copies of the whole picture that branches need: these many tokens, or three copies.
 MAX_COPIED_TOKENS = 4096
 LEAST_COPIES = 3
@@ -81,6 +83,8 @@ class Job:
     sources: set[int]
     tile_tokens: int
     """The most that one of its whole-image tiles makes, padding included."""
+    one_of_many: bool
+    """Whether the run has pictures enough to fill the device, even if each one's long answers take turns."""
 
     @property
     def everyone(self) -> list[Generation]:
@@ -92,8 +96,9 @@ class Job:
 
 
 class JobMaker:
-    def __init__(self, checked: CheckedRequests) -> None:
+    def __init__(self, checked: CheckedRequests, many_pictures: int) -> None:
         self.checked, self.recipes = checked, checked.recipes
+        self._many = len(checked.groups) >= many_pictures
         self._room = cache(self._room_for_answer)
         self._copies = [self._copies_of(recipe.branches) for recipe in self.recipes]
 
@@ -125,10 +130,8 @@ class JobMaker:
 
     def jobs_for(self, group: PictureGroup, generations: list[Generation], short: bool) -> list[Job]:
         """Generations that already have tokens go on from them."""
-        return [
-            self._job(group, part)
-            for part in self._split(group, generations, MAX_SHORT_ROWS if short else MAX_LONG_ROWS)
-        ]
+        most_rows = MAX_SHORT_ROWS if short else MAX_ROWS_IN_TURN if self._many else MAX_LONG_ROWS
+        return [self._job(group, part) for part in self._split(group, generations, most_rows)]
 
     def _room_for_answer(self, prompt: Conversation, layouts: tuple[Layout, ...], decoding: int) -> int:
         branches = self.recipes[decoding].branches
@@ -247,4 +250,5 @@ class JobMaker:
             list(questions),
             main.sources | earlier.sources,
             max(map(processor.tile_tokens, group.layouts), default=processor.tokens_per_tile),
+            self._many,
         )

@@ -6,17 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from damro_jax.engine.host.jobs import Job
-from damro_jax.engine.host.shapes import FEW_JOBS, JobShape, bucket, bucket_below
+from damro_jax.engine.host.shapes import FEW_JOBS, LONG_LANES, JobShape, bucket, bucket_below
 from damro_jax.nn.attention import QUERY_BLOCK
 from damro_jax.nn.config import DecoderConfig, TowerConfig
 from damro_jax.support.errors import DamroError
 
-# Steps that a cache has room for, in the order that it grows. Every size is another compiled loop, and every unused
-# step is read in vain: many images want close sizes, and a conversation wants few.
+# Each size of a pool is another compiled loop, so it takes no more than this many.
+MOST_SHAPES = 3
+# Steps that a cache has room for, in the order that it grows. Every unused step is read in vain, so many lanes want
+# close sizes. A few lanes, or answers that are long already, take coarse ones.
 SHORT_CACHE_SIZES = (8, 32)
-LONG_CACHE_SIZES = (64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
-FEW_LANES_CACHE_SIZES = (256, 1024, 2048, 4096, 8192)
+LONG_CACHE_SIZES: tuple[int, ...] = (128, 256, 512)
+COARSE_CACHE_SIZES = (256, 1024)
 FEW_LANES = 8
+# A cache grows no further than the first of these that holds its answers' limit.
+LAST_CACHE_SIZES = (64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
+# A short answer's usual steps, for which those behind it wait.
+SHORT_STEPS = 3
 # The batch is sized so that answers of this length fit; a longer one moves to a smaller batch if memory is short.
 EXPECTED_STEPS = 256
 # Past this many tokens a step, a device gains nothing from more.
@@ -52,6 +58,7 @@ class Plan:
     slots: int
     cache_sizes: tuple[int, ...]
     """An answer that outgrows the last goes on in a later, smaller batch. Empty if no answer passes one token."""
+    in_turn: bool
     wide_cache: bool
     device_bytes: int
 
@@ -104,10 +111,20 @@ class Footprint:
         return tokens * cache + max(self.vision.working_bytes(self.shape.tile_tokens), reading) + self._sampling
 
 
-def _cache_sizes(jobs: Sequence[Job], lanes: int, short: bool) -> tuple[int, ...]:
+def many_pictures(platform: str, shards: int) -> int:
+    """Enough to fill the devices with a few lanes each."""
+    return shards * MOST_LANES[platform] // LONG_LANES
+
+
+def _cache_sizes(jobs: Sequence[Job], shape: JobShape, short: bool) -> tuple[int, ...]:
     if short:
-        return SHORT_CACHE_SIZES
-    return FEW_LANES_CACHE_SIZES if len(jobs) * lanes <= FEW_LANES else LONG_CACHE_SIZES
+        return tuple(size + SHORT_STEPS * (shape.turns - 1) for size in SHORT_CACHE_SIZES)
+    answers = [each for job in jobs for each in job.everyone]
+    sizes, steps = LONG_CACHE_SIZES, max(each.limit - each.length - 1 for each in answers)
+    if len(jobs) * shape.lanes <= FEW_LANES or max(each.length for each in answers) >= EXPECTED_STEPS:
+        sizes, steps = COARSE_CACHE_SIZES, max(steps, COARSE_CACHE_SIZES[0])
+    last = next((size for size in LAST_CACHE_SIZES if size >= steps), LAST_CACHE_SIZES[-1])
+    return (*(size for size in sizes if size < last), last)[:MOST_SHAPES]
 
 
 def _expected_size(jobs: Sequence[Job], sizes: tuple[int, ...]) -> int:
@@ -135,7 +152,7 @@ def _worth_widening(hardware: Hardware, jobs: int) -> bool:
 
 def make_plan(jobs: Sequence[Job], footprint: Footprint, *, short: bool, batch_size: int | None) -> Plan:
     hardware, lanes = footprint.hardware, footprint.shape.lanes
-    sizes = _cache_sizes(jobs, lanes, short)
+    sizes = _cache_sizes(jobs, footprint.shape, short)
     expected = _expected_size(jobs, sizes)
     jobs_a_device = -(-len(jobs) // hardware.shards)
     asked_slots = min(-(-batch_size // hardware.shards), bucket(jobs_a_device)) if batch_size else None
@@ -163,6 +180,7 @@ def make_plan(jobs: Sequence[Job], footprint: Footprint, *, short: bool, batch_s
         batch=min(batch, slots),
         slots=slots,
         cache_sizes=affordable(slots) if expected else (),
+        in_turn=not short and footprint.shape.turns > 1,
         wide_cache=wide,
         device_bytes=prefill_bytes + slots * slot_bytes,
     )

@@ -46,14 +46,29 @@ def _follow_search(generation: Generation, step: SearchStep, token: int, logprob
 class RunningJob:
     job: Job
     checked: CheckedRequests
-    age: int = 0
-    """Steps since it took its slot, each of which holds a place in the ring."""
+    steps: int = 0
+    """Since it took its slot."""
+    started: dict[tuple[int, int], int] = field(default_factory=dict)
+    """By rule and number: the step at which each running answer first wrote to the ring."""
     saliency: np.ndarray | None = None
     orders: dict[int, list[np.ndarray]] = field(default_factory=dict)
 
     @property
     def unfinished(self) -> list[Generation]:
         return [each for each in self.job.everyone if not each.stop_reason]
+
+    @property
+    def age(self) -> int:
+        """How many of the ring's latest steps its answers still read."""
+        return self.steps - min(self.started.values(), default=self.steps)
+
+    def note_starts(self, rule: int, status: np.ndarray) -> None:
+        """From one rule's [steps, answers] in the loop, once they have been taken."""
+        moved = status != Status.IDLE
+        for number in np.flatnonzero(moved.any(axis=0)).tolist():
+            self.started.setdefault((rule, number), self.steps + int(moved[:, number].argmax()))
+            if self.job.generations[rule][number].stop_reason:
+                del self.started[rule, number]
 
     def take(self, rule: int, draws: Draw) -> list[Generation]:
         """Append one rule's [steps, answers] draws, and return the generations that they touched."""

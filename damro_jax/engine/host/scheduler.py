@@ -119,15 +119,19 @@ class Worker:
 
     def _fill(self, slots: Slots) -> Results:
         while self._waiting and slots.has_room:
+            is_first = self._waiting == len(self.jobs)
             self._waiting -= slots.admit(*(self._ready or next(self._prefills)))
             self._ready = None
+            if self.stream and is_first:
+                # A pause before the first token is better than one in the middle of a line.
+                slots.compile_ahead(self.network.decoder, self.sampler, self.tables)
             yield from self._hand_over(unread=0 if self.stream else 1)
 
     def _enough_free(self, slots: Slots, short: bool) -> int:
         """The loop returns once this many slots are free: enough for the next batch, or to shrink the pool."""
         if self._waiting:
             return self.plan.batch
-        return slots.size if short else slots.size - slots.size // SHRINK
+        return slots.size - slots.size // SHRINK if slots.may_change and not short else slots.size
 
     def _resize(self, slots: Slots, short: bool, outgrown: list[RunningJob]) -> None:
         if slots.live() and not (self._waiting or short):
@@ -196,6 +200,7 @@ class Worker:
         for slot, running in slots.live():
             for rule, draws in zip(self.plan.shape.answers, by_rule, strict=True):
                 self._take(running, rule, draws, np.s_[:steps, slot])
+                running.note_starts(rule, draws.status[:steps, slot])
         capacity = slots.size * slots.plan.shards * slots.ring.lanes
         self.counters.update(decode_steps=int(steps), decode_tokens=int(lanes_used), decode_slots=int(steps) * capacity)
         slots.turn(int(steps))

@@ -10,6 +10,9 @@ from damro_jax.engine.host.jobs import Job
 # So few jobs are worth no compile of their own, and take a coarse size.
 FEW_JOBS = 4
 COARSE_STEP = 128
+# Answers that want twice this many lanes take turns. Otherwise the few that run on would pay for all of them.
+SHORT_LANES = 32
+LONG_LANES = 8
 
 
 def bucket(count: int) -> int:
@@ -65,6 +68,8 @@ class JobShape:
     leaves: int
     lanes: int
     """Tokens that a slot reads at each step."""
+    turns: int
+    """How many times over the answers could fill those lanes."""
     answers: dict[int, int]
     """By rule."""
     contexts: dict[int, int]
@@ -74,20 +79,24 @@ class JobShape:
     """Arrays as long as the vocabulary that choosing the tokens holds at once."""
 
 
-def _lanes(job: Job, short: bool) -> int:
+def _lanes_and_turns(jobs: Sequence[Job], short: bool) -> tuple[int, int]:
     """Short answers mostly agree, and so share lanes; long ones soon part. The widest answer must always fit."""
-    if not short:
-        return job.branch_count
-    shapes = [table.shape[1:3] for table in job.branches.values()]
-    likely = 2 * len(job.prompts.leaves) * max(beams for beams, _ in shapes)
-    return max(min(job.branch_count, likely), *(beams * branches for beams, branches in shapes))
+    shapes = {table.shape[1:3] for job in jobs for table in job.branches.values()}
+    if short:
+        most_beams = max(beams for beams, _ in shapes)
+        wanted = max(min(job.branch_count, 2 * len(job.prompts.leaves) * most_beams) for job in jobs)
+        turns = max(1, wanted // SHORT_LANES)
+    else:
+        wanted = max(job.branch_count for job in jobs)
+        turns = max(1, wanted // LONG_LANES) if jobs[0].one_of_many else 1
+    return max(-(-wanted // turns), *(beams * branches for beams, branches in shapes)), turns
 
 
 def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool, token_step: int = 32) -> JobShape:
     tokens = fine_bucket(max(job.prompts.size for job in jobs), token_step)
     if len(jobs) <= FEW_JOBS:
         tokens = COARSE_STEP * bucket(-(-tokens // COARSE_STEP))
-    lanes = max(_lanes(job, short) for job in jobs)
+    lanes, turns = _lanes_and_turns(jobs, short)
     used = sorted({rule for job in jobs for rule in job.generations})
     answers = {rule: bucket(max(len(job.generations.get(rule, ())) for job in jobs)) for rule in used}
     beams = {rules[rule]: count * rules[rule].beams for rule, count in answers.items()}
@@ -97,6 +106,7 @@ def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool, token_step
         tile_tokens=max(job.tile_tokens for job in jobs),
         leaves=bucket(max(len(job.prompts.leaves) for job in jobs)),
         lanes=lanes + -lanes % 4 if lanes > 4 else lanes,
+        turns=turns,
         answers=answers,
         contexts={kind: bucket(max(len(job.readers[kind]) for job in jobs)) for kind in jobs[0].readers},
         branches=sum(count * rule.branches for rule, count in beams.items()),

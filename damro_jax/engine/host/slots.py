@@ -1,6 +1,7 @@
 """The host's handle on a pool: which job is in which slot, and how far the ring has turned."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import jax
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from damro_jax.engine.device import pool as device
 from damro_jax.engine.device.decode import Log, Ring, advance
 from damro_jax.engine.device.rules import Sampler, Tables
-from damro_jax.engine.host.plan import EXPECTED_STEPS, Plan
+from damro_jax.engine.host.plan import EXPECTED_STEPS, MOST_SHAPES, Plan
 from damro_jax.engine.host.running import RunningJob
 from damro_jax.nn.decoder import Decoder
 from damro_jax.nn.sharding import image_sharding
@@ -25,9 +26,10 @@ SHRINK = 4
 class Slots:
     def __init__(self, plan: Plan, mesh: Mesh) -> None:
         self.plan, self.mesh = plan, mesh
-        self.ring, self.cursor = Ring(plan.shape.tokens, plan.shape.lanes, plan.cache_sizes[0]), 0
+        self.ring, self.cursor = Ring(plan.shape.tokens, plan.shape.lanes, plan.cache_sizes[0], plan.in_turn), 0
         self.occupants: list[list[RunningJob | None]] = [[None] * plan.slots for _ in range(plan.shards)]
         self.pool: device.Pool
+        self._shapes = 1
 
     def _spread(self, values: ArrayLike) -> jax.Array:
         return jax.device_put(np.ravel(values), image_sharding(self.mesh))
@@ -50,8 +52,12 @@ class Slots:
         return all(shard.count(None) >= self.plan.batch for shard in self.occupants)
 
     @property
+    def may_change(self) -> bool:
+        return self._shapes < MOST_SHAPES
+
+    @property
     def steps_left(self) -> int:
-        """Before the ring would overwrite the oldest job's first step."""
+        """Before the ring would overwrite the oldest running answer's first step."""
         return self.ring.steps - max(job.age for _, job in self.live())
 
     def admit(self, batch: device.Pool, jobs: list[RunningJob]) -> int:
@@ -73,18 +79,33 @@ class Slots:
             )
         return log
 
+    def compile_ahead(self, decoder: Decoder, sampler: Sampler, tables: Tables) -> None:
+        """The loop for every size that the ring may grow to, side by side."""
+
+        def compile_for(steps: int) -> None:
+            ring, limits = self.ring._replace(steps=steps), np.zeros(3, np.int32)
+            with jax.set_mesh(self.mesh):
+                pool = device.shapes_at(self.pool, ring.end)
+                advance.lower(decoder, tables, pool, *limits, sampler=sampler, ring=ring, log_steps=LOG_STEPS).compile()
+
+        first, *later = self.plan.cache_sizes
+        with ThreadPoolExecutor() as threads:
+            others = threads.map(compile_for, later)
+            compile_for(first)
+            list(others)
+
     def turn(self, steps: int) -> None:
         """Count the steps that were run, and free the slots that they finished."""
         self.cursor = (self.cursor + steps) % self.ring.steps
         for _, job in self.live():
-            job.age += steps
+            job.steps += steps
         self.occupants = [[job if job and job.unfinished else None for job in shard] for shard in self.occupants]
 
     def make_room(self, more_to_come: bool, outgrown: list[RunningJob]) -> None:
         """A longer ring slows every slot, so a rare long answer is set aside for later instead."""
         larger = next((size for size in self.plan.cache_sizes if size > self.ring.steps), None)
         rare = more_to_come and len(outgrown) < self.size * self.plan.shards // SHRINK
-        if larger and (larger <= EXPECTED_STEPS or not rare):
+        if larger and self.may_change and (larger <= EXPECTED_STEPS or not rare):
             self._grow(larger)
         else:
             outgrown += self._evict()
@@ -95,6 +116,7 @@ class Slots:
         with self._stage("resize"):
             self.pool = device.lengthen(self.pool, self.cursor * old.lanes, new.start, new.end)
         self.ring, self.cursor = new, old.steps
+        self._shapes += 1
 
     def _evict(self) -> list[RunningJob]:
         """Give up the jobs that fill the ring."""
@@ -110,10 +132,11 @@ class Slots:
 
     def shrink(self) -> None:
         size = self.size // SHRINK
-        if size and all(self.size - shard.count(None) <= size for shard in self.occupants):
+        if size and self.may_change and all(self.size - shard.count(None) <= size for shard in self.occupants):
             kept = [sorted(range(self.size), key=lambda slot: not shard[slot])[:size] for shard in self.occupants]
             self.occupants = [
                 [shard[slot] for slot in slots] for shard, slots in zip(self.occupants, kept, strict=True)
             ]
             with self._stage("resize"):
                 self.pool = device.keep_slots(self.pool, self._spread(kept))
+            self._shapes += 1
