@@ -1,7 +1,7 @@
 """The Orbax folder: the small files, a manifest, and the tensors in a series of Orbax checkpoints.
 
 Tensors keep the hub's names and layout, so the format outlives changes to the modules. Parts bound the memory that
-writing and reading take.
+writing takes.
 """
 
 import json
@@ -10,13 +10,13 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from damro_jax.checkpoint.tensors import Stored
+from damro_jax.checkpoint.tensors import Stored, aligned_empty
 from damro_jax.inputs.small_files import SmallFiles
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import PathName, as_path, parse_object
@@ -53,13 +53,6 @@ def check_destination(name: PathName) -> Path:
     return destination
 
 
-def _handler() -> Any:
-    import orbax.checkpoint as ocp
-
-    # Weights barely compress, and unpacking them is slower than the disk.
-    return ocp.PyTreeCheckpointHandler(use_compression=False)
-
-
 def _parts(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     part: dict[str, np.ndarray] = {}
     for name, tensor in tensors:
@@ -76,7 +69,9 @@ def _write_contents(folder: Path, files: SmallFiles, tensors: Iterable[tuple[str
 
     files.write(folder)
     index: dict[str, Any] = {}
-    with ocp.Checkpointer(_handler()) as checkpointer:
+    # Weights barely compress, and unpacking them is slower than the disk.
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
+    with ocp.Checkpointer(handler) as checkpointer:
         for number, part in enumerate(_parts(tensors)):
             checkpointer.save(folder / WEIGHTS / str(number), part)
             index |= {name: {"part": number, "shape": x.shape, "dtype": x.dtype.name} for name, x in part.items()}
@@ -127,20 +122,24 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def _read(part: Path, name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Through TensorStore, Orbax's own storage, straight into memory that JAX adopts. Orbax copies it twice more."""
+    import tensorstore as ts
+
+    files = {"driver": "file", "path": f"{part}/", "file_io_mode": {"mode": "memmap"}}
+    store = {"driver": "ocdbt", "base": files, "path": name}
+    spec = {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}
+    tensor = aligned_empty(shape, dtype)
+    try:
+        ts.array(tensor, copy=False, write=True).write(ts.open(spec, read=True, shape=shape).result()).result()
+    except ValueError as error:
+        raise DamroError(f"{part} is damaged: {str(error).splitlines()[0][:200]}") from None
+    return tensor
+
+
 def tensors(folder: Path) -> dict[str, Stored]:
-    index = read_manifest(folder)["tensors"]
+    def stored(name: str, entry: dict[str, Any]) -> Stored:
+        part, shape = (folder / WEIGHTS / str(entry["part"])).resolve(), tuple(entry["shape"])
+        return Stored(shape, entry["dtype"], partial(_read, part, name, shape, entry["dtype"]))
 
-    # Tensors are asked for in the order in which they were written.
-    @lru_cache(maxsize=1)
-    def restore(part: int) -> dict[str, np.ndarray]:
-        from etils import epath
-
-        try:
-            return _handler().restore(epath.Path(folder / WEIGHTS / str(part)))
-        except Exception as error:  # Orbax wraps what went wrong in a plain Exception.
-            raise DamroError(f"{folder / WEIGHTS / str(part)} is damaged: {str(error).splitlines()[0][:200]}") from None
-
-    def read(name: str) -> np.ndarray:
-        return restore(index[name]["part"])[name]
-
-    return {name: Stored(tuple(entry["shape"]), entry["dtype"], partial(read, name)) for name, entry in index.items()}
+    return {name: stored(name, entry) for name, entry in read_manifest(folder)["tensors"].items()}
