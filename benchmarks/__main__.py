@@ -59,7 +59,8 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("--images", type=count, metavar="N", help="default: 500; on a CPU, by workload")
     add("--tokens", type=partial(count, least=2), metavar="N", help="a conversation's length (default: 256; CPU 128)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: 16-bit; SmolVLM on a CPU, float32")
-    add("--baselines", nargs="+", choices=("released", "tuned", "cached", "none"), help="default: all; CPU, released")
+    baselines = "default: all; on a CPU, released and the best"
+    add("--baselines", nargs="+", choices=("released", "tuned", "cached", "none"), help=baselines)
     add("--sample", type=count, metavar="N", help="time the baselines on the first N requests")
     add("--repeats", type=count, metavar="N", help="warm runs, of which the median counts (default: 3; 1 on a CPU)")
     add("--pope", type=Path, metavar="DIR", help="take the questions from the coco_pope_*.jsonl files in DIR")

@@ -1,7 +1,7 @@
 """One benchmark run: its options, its device, and sizes that suit that device."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,14 @@ from benchmarks.report import Figure
 from benchmarks.subjects import FULL_SIZE, SMOLVLM, VICUNA_7B, Subject, random_subject
 from benchmarks.timing import Timing, isolated
 from damro_jax.support.errors import DamroError
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The least speed-up over each baseline that has one."""
+
+    cpu: dict[str, float] = field(default_factory=dict)
+    gpu: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,20 +56,20 @@ class Bench:
 
     def baselines(self, subject: Subject, job: Job, samples: dict[str, int]) -> list[Timing]:
         default = ["released", "tuned", "cached"] if self.ceilings["platform"] == "gpu" else ["none"]
-        names = self.size("baselines", cpu=["released"], accelerator=default)
+        best = "cached" if "cached" in samples else "tuned"
+        names = self.size("baselines", cpu=["released", best], accelerator=default)
         chosen = {name: self.options.sample or count for name, count in samples.items() if name in names}
         if chosen and not (find_spec("torch") and find_spec("transformers")):
             raise DamroError('the baselines need PyTorch: pip install ".[torch]", or pass --baselines none')
         device = "cuda" if self.ceilings["platform"] == "gpu" else "cpu"
         return isolated("benchmarks.baselines:time_baselines", subject, job, chosen, device) if chosen else []
 
-    def speedups(
-        self, ours: Timing, baselines: list[Timing], *, released: float | None = None, tuned: float | None = None
-    ) -> list[Figure]:
-        """The target against `released` is for a CPU, and that against `tuned` for a GPU."""
-        targets = {"released": released} if self.on_cpu else {"tuned": tuned}
+    def speedups(self, ours: Timing, baselines: list[Timing], targets: Targets) -> list[Figure]:
+        """The best baseline comes first."""
+        least = targets.cpu if self.on_cpu else targets.gpu
         return [
-            Figure(f"against {each.name}", each.warm / ours.warm, "x", targets.get(each.name)) for each in baselines
+            Figure(f"against {each.name}", each.warm / ours.warm, "x", least.get(each.name))
+            for each in sorted(baselines, key=lambda each: each.warm)
         ]
 
     def efficiency(self, subject: Subject, ours: Timing, padding: float | None = None) -> list[Figure]:

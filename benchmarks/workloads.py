@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, Targets
 from benchmarks.inputs import ONE_WORD, Job, caption_job, conversation_job, pope_job
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import thin_subject
@@ -26,30 +26,30 @@ def conversation(bench: Bench, family: str = "llava", quantize: str | None = Non
     subject, unquantized = replace(subject, quantize=quantize), subject
     ours, start = bench.ours(subject, job, replace(job, name="first token", lengths=[1]))
     baselines = bench.baselines(unquantized, job, {"released": 1, "tuned": 1})
-    milliseconds, released, tuned = {
-        ("llava", None): (5.5, 1.7, 1.2),
-        ("llava", "int8"): (3.2, None, 2),
-        ("smolvlm", None): (None, 2, None),
-    }.get((family, quantize), (None, None, None))
+    milliseconds, targets = {
+        ("llava", None): (5.5, Targets(cpu={"tuned": 1.4, "released": 1.7}, gpu={"tuned": 1.2})),
+        ("llava", "int8"): (3.2, Targets(gpu={"tuned": 2})),
+        ("smolvlm", None): (None, Targets(cpu={"released": 2})),
+    }.get((family, quantize), (None, Targets()))
     step = (ours.warm - start.warm) / (tokens - 1)
     figures = [
         Figure("time a token", 1e3 * ours.warm / tokens, "ms", at_most=bench.on_h100(milliseconds)),
         Figure("  after the first", 1e3 * step, "ms"),
         Figure("weights read", subject.step_bytes / step / 1e9, "GB/s"),
         Figure("  of the ceiling", 100 * subject.step_bytes / step / bench.ceilings["bandwidth"], "%"),
-        *bench.speedups(ours, baselines, released=released, tuned=tuned),
+        *bench.speedups(ours, baselines, targets),
     ]
     return Outcome(str(subject), [ours, start, *baselines], figures)
 
 
 def pope(bench: Bench, family: str = "llava") -> Outcome:
     subject = bench.subject(family)
-    cpu_images, cpu_sample, released = {
-        "llava": (8, 6, 12),
-        "llava-next": (3, 2, 12),
-        "instructblip": (8, 18, 3),
-        "smolvlm": (12, 9, 5),
-        "qwen2.5-vl": (8, 6, None),
+    cpu_images, cpu_sample, targets = {
+        "llava": (8, 6, Targets(cpu={"cached": 2.8, "released": 12}, gpu={"cached": 2, "tuned": 8})),
+        "llava-next": (3, 2, Targets(cpu={"released": 12})),
+        "instructblip": (8, 18, Targets(cpu={"released": 3})),
+        "smolvlm": (12, 9, Targets(cpu={"released": 5})),
+        "qwen2.5-vl": (8, 6, Targets(cpu={"cached": 2})),
     }[family]
     job = questions(bench, family, bench.size("images", cpu=cpu_images, accelerator=500))
     (ours,) = bench.ours(subject, job)
@@ -64,10 +64,8 @@ def pope(bench: Bench, family: str = "llava") -> Outcome:
         Figure("compiling", (ours.cold or 0) - ours.warm, "s", at_most=bench.on_h100(90 if is_llava else None)),
         Figure("rate", len(job.requests) / ours.warm, "questions/s"),
         *bench.efficiency(subject, ours, padding=10 if is_llava else None),
-        *bench.speedups(ours, baselines, released=released, tuned=8 if is_llava else None),
+        *bench.speedups(ours, baselines, targets),
     ]
-    if family == "qwen2.5-vl" and len(baselines) == len(samples):
-        figures.append(Figure("against the best", min(each.warm for each in baselines) / ours.warm, "x", at_least=2))
     return Outcome(str(subject), [ours, *baselines], figures)
 
 
@@ -76,11 +74,12 @@ def captions(bench: Bench, family: str = "llava") -> Outcome:
     subject, job = bench.subject(family), caption_job(bench.scratch, bench.size("images", cpu=16, accelerator=500))
     (ours,) = bench.ours(subject, job)
     baselines = bench.baselines(subject, job, {"released": 2 if bench.on_cpu else 4, "tuned": len(job.requests)})
+    targets = Targets(cpu={"tuned": 3, "released": 5}, gpu={"tuned": 2}) if is_llava else Targets()
     figures = [
         Figure("warm", ours.warm, "s", at_most=bench.on_h100(22 if is_llava else None)),
         Figure("rate", sum(job.lengths) / ours.warm, "tokens/s"),
         *bench.efficiency(subject, ours),
-        *bench.speedups(ours, baselines, released=5 if is_llava else None, tuned=2 if is_llava else None),
+        *bench.speedups(ours, baselines, targets),
     ]
     return Outcome(str(subject), [ours, *baselines], figures)
 
