@@ -1,11 +1,13 @@
 """What this device can do at best, measured with nothing but large products."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.timing import seconds
+from damro_jax.nn.matmul import dot_streaming
 
 
 def best_seconds(call: Any, *args: Any) -> float:
@@ -21,6 +23,9 @@ def measure() -> dict[str, Any]:
     def products(left: Any, rights: list[Any]) -> list[Any]:
         return [jnp.dot(left, right, preferred_element_type=jnp.float32).astype(left.dtype) for right in rights]
 
+    def transposed_products(few: Any, lefts: list[Any]) -> list[Any]:
+        return [dot_streaming(few, left) for left in lefts]
+
     flops, bandwidth = {}, []
     for dtype in ("bfloat16", "float32"):
         left, right = (jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((rows, 4096), (4096, 11008)))
@@ -29,6 +34,8 @@ def measure() -> dict[str, Any]:
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
             some = rights[: copies // 8]
             flops[dtype] = 2 * rows * right.size * len(some) / best_seconds(products, left, some)
-            bandwidth.append(right.nbytes * len(rights) / best_seconds(products, left[:2], rights))
+            # Which side the weights are read faster on depends on the device.
+            for read in (partial(products, left[:2]), partial(transposed_products, right[:2])):
+                bandwidth.append(right.nbytes * len(rights) / best_seconds(read, rights))
         del rights, some
     return ceilings | {"flops": flops | {"float16": flops["bfloat16"]}, "bandwidth": max(bandwidth)}
