@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from damro_jax.inputs.messages import read_messages
 from damro_jax.inputs.pictures import image_size
 from damro_jax.reports.sides import Side, answer_sets
 from damro_jax.reports.tables import INTERVALS, MARKS, Table, cell
@@ -23,7 +24,7 @@ from damro_jax.tasks.answered import Answered, line_up
 from damro_jax.tasks.base import Column, Metrics, Question, Task, ratio
 from damro_jax.tasks.prompts import Custom, OpenReader, references_note
 from damro_jax.tasks.questions import ImageFinder
-from damro_jax.tasks.records import Problems, quoted
+from damro_jax.tasks.records import Problems, Record, quoted
 
 UNSCORED = ("refused", "unreadable", "rejected")
 
@@ -45,6 +46,17 @@ class Case(NamedTuple):
     b: str
 
 
+def _answers_a_conversation(row: Record) -> bool:
+    """Our rows hand on a question's `messages`, and their `prompt` is only the last one's text."""
+    if not (row.key("messages") and row.key("stop_reason")):
+        return False
+    try:
+        images, turns = read_messages(row.value("messages"))
+    except DamroError:  # Then the key is the user's own.
+        return False
+    return len(turns) > 1 or len(images) != 1
+
+
 def read_cases(
     sides: tuple[Side, Side], images: PathName | None, answer_key: str | None
 ) -> tuple[list[Case], list[str]]:
@@ -54,6 +66,11 @@ def read_cases(
     questions = aligned.task.questions
     if aligned.gaps:
         raise DamroError(f"{sides[0].path} and {sides[1].path} must answer the same questions. {aligned.gaps[0]}")
+    for reply in (reply for file in sets[0].files for reply in sets[0].replies(file)):
+        if _answers_a_conversation(reply.record):
+            raise DamroError(
+                f"{reply.record.where}: is a conversation, and the judge sees one question and one picture"
+            )
     for question in questions:
         # The picture is uploaded, so a file from elsewhere must not be able to name any picture on the disk.
         name = PureWindowsPath(question.image)

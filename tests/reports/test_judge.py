@@ -173,6 +173,20 @@ def test_pictures_of_one_name_in_two_folders_stay_apart(judge, photos, tmp_path)
     assert sorted(prompt.count("cats/") for prompt in prompts) == [0, 0, 2, 2]
 
 
+def test_a_conversation_is_refused_since_the_judge_would_see_only_its_end(judge):
+    asked = {"role": "user", "content": [{"type": "image", "image": "0.jpg"}, {"type": "text", "text": "Q?"}]}
+    row = {"image": "0.jpg", "prompt": "Q?", "output": "A", "stop_reason": "eos"}
+    for path in judge.files:
+        write_rows(path, [row | {"messages": [{"role": "system", "content": "Answer in French."}, asked]}])
+    with pytest.raises(DamroError, match="is a conversation"):
+        judge.run()
+    assert not judge.requests
+    for path, text in zip(judge.files, ("plain", "better"), strict=True):
+        write_rows(path, [row | {"messages": [asked], "output": text}])
+    judge.run()
+    assert len(judge.requests) == 2
+
+
 def test_the_replies_replace_no_input(judge, photos):
     for path in (*judge.files, photos[0], photos[-1]):
         with pytest.raises(DamroError, match="is an input"):
