@@ -27,6 +27,7 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     "conversation-cost": ("workloads:conversation_cost",),
     "captions-cost": ("workloads:captions_cost",),
     **{f"{family}-{task}": (f"workloads:{task}", family) for family in FAMILIES for task in ("pope", "conversation")},
+    "smolvlm-tiled-conversation": ("workloads:conversation", "smolvlm", "tiled"),
     **{f"qwen2.5-vl-{task}": (f"workloads:{task}", "qwen2.5-vl") for task in ("pope", "captions")},
     "methods": ("workloads:methods",),
     "grid": ("workloads:grid",),

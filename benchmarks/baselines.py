@@ -48,7 +48,7 @@ def load(subject: Subject, device: str) -> Reference:
         model.load_state_dict(weights, assign=True)
     else:
         model = AutoModelForImageTextToText.from_pretrained(subject.source, dtype=dtype)
-    return open_reference(subject.source, tiles=subject.family != "smolvlm", model=model.to(device))
+    return open_reference(subject.source, tiles=subject.tiles, model=model.to(device))
 
 
 @torch.no_grad()

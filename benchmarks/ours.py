@@ -42,7 +42,7 @@ def random_tensor(name: str, shape: tuple[int, ...], dtype: str) -> jax.Array:
 
 def load(subject: Subject, read: Any = None) -> Any:
     """`read(name, shape)` gives the tensors, in place of the subject's own."""
-    checkpoint = open_checkpoint(subject.source, tiles=subject.family != "smolvlm")
+    checkpoint = open_checkpoint(subject.source, tiles=subject.tiles)
     read = read or (partial(random_tensor, dtype=subject.shape.dtype) if subject.random else None)
     return Model.from_tensors(checkpoint, read, dtype=subject.dtype, quantize=subject.quantize, mesh=subject.mesh)
 

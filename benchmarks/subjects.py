@@ -32,11 +32,17 @@ class Subject:
     """Whether to make the weights rather than read them from `source`."""
     quantize: str | None = None
     mesh: str | None = None
+    tiled: bool = False
+    """For SmolVLM, which is timed both ways."""
+
+    @property
+    def tiles(self) -> bool:
+        return self.tiled or self.family != "smolvlm"
 
     def __str__(self) -> str:
         kind = self.dtype + (f", {self.quantize} decoder" if self.quantize else "")
         if not self.random:
-            return f"{self.source}, trained weights, untiled, {kind}"
+            return f"{self.source}, trained weights, {'tiled' if self.tiles else 'untiled'}, {kind}"
         full = FULL_SIZE[self.family]
         return (
             f"{self.family} at width {self.shape.decoder.width}, random weights, "

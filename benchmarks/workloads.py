@@ -19,24 +19,27 @@ def questions(bench: Bench, family: str, images: int) -> Job:
     return pope_job(bench.scratch, images, suffix, bench.options.pope)
 
 
-def conversation(bench: Bench, family: str = "llava", quantize: str | None = None) -> Outcome:
-    subject = bench.subject(family)
+def conversation(bench: Bench, family: str = "llava", form: str | None = None) -> Outcome:
+    """`form` is "int8", or "tiled" for SmolVLM."""
+    subject = replace(bench.subject(family), tiled=form == "tiled")
     tokens = bench.size("tokens", cpu=256 if family == "smolvlm" else 128, accelerator=256)
     job = conversation_job(bench.scratch, tokens)
-    subject, unquantized = replace(subject, quantize=quantize), subject
+    subject, unquantized = replace(subject, quantize="int8" if form == "int8" else None), subject
     ours, start = bench.ours(subject, job, replace(job, name="first token", lengths=[1]))
     baselines = bench.baselines(unquantized, job, {"released": 1, "tuned": 1})
     milliseconds, targets = {
         ("llava", None): (5.5, Targets(cpu={"tuned": 1.4, "released": 1.7}, gpu={"tuned": 1.2})),
         ("llava", "int8"): (3.2, Targets(gpu={"tuned": 2})),
         ("smolvlm", None): (None, Targets(cpu={"released": 2})),
-    }.get((family, quantize), (None, Targets()))
+    }.get((family, form), (None, Targets()))
     step = (ours.warm - start.warm) / (tokens - 1)
+    cpu_step = 18 if bench.on_cpu and (family, form) == ("smolvlm", None) else None
+    cpu_share = 65 if bench.on_cpu and (family, form) == ("llava", None) else None
     figures = [
         Figure("time a token", 1e3 * ours.warm / tokens, "ms", at_most=bench.on_h100(milliseconds)),
-        Figure("  after the first", 1e3 * step, "ms"),
+        Figure("  after the first", 1e3 * step, "ms", at_most=cpu_step),
         Figure("weights read", subject.step_bytes / step / 1e9, "GB/s"),
-        Figure("  of the ceiling", 100 * subject.step_bytes / step / bench.ceilings["bandwidth"], "%"),
+        Figure("  of the ceiling", 100 * subject.step_bytes / step / bench.ceilings["bandwidth"], "%", cpu_share),
         *bench.speedups(ours, baselines, targets),
     ]
     return Outcome(str(subject), [ours, start, *baselines], figures)
@@ -141,7 +144,7 @@ def scaling(bench: Bench) -> Outcome:
     small, large_run = bench.ours(subject, job, replace(larger, name="ten times"))
     held = large_run.counters["array_bytes"] / small.counters["array_bytes"]
     figures = [
-        Figure("time (10x, within 5%)", large_run.warm / small.warm, "x", at_most=10.5),
+        Figure("time", large_run.warm / small.warm, "x", at_most=10),
         Figure("memory in device arrays (the same, within 5%)", held, "x", at_most=1.05),
     ]
     return Outcome(str(subject), [small, large_run], figures)
