@@ -32,6 +32,15 @@ class Finding(NamedTuple):
     def direction(self) -> str:
         return {1: "higher is better", -1: "lower is better", 0: "neither way is better"}[self.column.better]
 
+    def _price(self) -> str:
+        """The other headline metrics that are really worse: a model that names no object hallucinates none."""
+        worse = []
+        for column in headline_columns(self.scores.task)[1:]:
+            difference = (self.scores.overall[column.metric] - self.baseline_scores.overall[column.metric]).estimate
+            if difference.excludes_zero and column.better * difference.value < 0:
+                worse.append(f"{column.heading} is worse by {abs(difference.value):.{column.decimals}f}")
+        return f", but {' and '.join(worse)}" if worse else ""
+
     def texts(self) -> dict[str, str]:
         """Its numbers, as they are shown."""
         metric, decimals = self.column.metric, self.column.decimals
@@ -43,13 +52,14 @@ class Finding(NamedTuple):
             "baseline": with_spread(theirs, decimals),
             "difference": with_interval(difference, decimals, signed=True),
             "verdict": f"a real {change}" if difference.excludes_zero else "within noise",
+            "price": self._price() if difference.excludes_zero and change == "gain" else "",
             "paper": "" if self.paper_gain is None else f"{self.paper_gain:+z.{decimals}f}",
         }
 
     def __str__(self) -> str:
         said = self.texts()
         line = f"{self.measure} ({self.direction}): {self.method} {said['score']}, {self.baseline} {said['baseline']}; "
-        line += f"{said['difference']}, {said['verdict']}."
+        line += f"{said['difference']}, {said['verdict']}{said['price']}."
         return printable(line + (f" The paper has {said['paper']}." if said["paper"] else ""))
 
 

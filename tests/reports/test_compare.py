@@ -107,3 +107,16 @@ def test_captions(compare, objects, synonyms, tmp_path):
     assert "The prompts differ: 'Short' in A, 'Long' in B." in found["caveats"]
     with pytest.raises(DamroError, match="different tasks"):
         compare(first, answers(tmp_path / "pope.jsonl", "y"))
+
+
+def test_a_gain_from_naming_nothing_is_said_with_its_price(damro, synonyms, tmp_path):
+    objects = tmp_path / "objects.json"
+    objects.write_text(json.dumps({n: ["dog"] for n in range(30)}))
+
+    def first_line(*captions):
+        rows = ([{"image_id": n, "caption": caption} for n in range(30)] for caption in captions)
+        files = [write_rows(tmp_path / f"{name}.jsonl", each) for name, each in zip("ab", rows, strict=True)]
+        return damro("compare", *files, "--objects", objects, "--synonyms", synonyms).splitlines()[0]
+
+    assert first_line("A dog and a bus.", "Nothing.").endswith("a real gain, but recall is worse by 100.0.")
+    assert first_line("A dog and a bus.", "A dog.").endswith("a real gain.")
