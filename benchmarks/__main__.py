@@ -32,6 +32,7 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     "methods": ("workloads:methods",),
     "grid": ("workloads:grid",),
     **{f"each-method-{task}": ("workloads:each_method", task) for task in ("pope", "captions")},
+    "python-calls": ("workloads:python_calls",),
     "scaling": ("workloads:scaling",),
     "startup": ("commands:startup",),
     "loading": ("commands:loading",),

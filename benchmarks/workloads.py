@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.bench import Bench, Targets
-from benchmarks.inputs import ONE_WORD, Job, caption_job, conversation_job, pope_job
+from benchmarks.inputs import ONE_WORD, Job, caption_job, conversation_job, image_name, pope_job, write_photos
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import thin_subject
+from benchmarks.timing import isolated
 from damro_jax.cli.options import METHOD_NAMES
 
 ORIGINAL = {"method": "original"}
@@ -133,6 +134,15 @@ def grid(bench: Bench) -> Outcome:
     swept = replace(job, name="8x3 grid", settings=points)
     expected = replace(job, name="8x3 grid, expected only", settings=points | {"expected_only": True})
     return relative_cost(bench, job, [(swept, 1.5), (expected, 1.05)])
+
+
+def python_calls(bench: Bench) -> Outcome:
+    """Each of the Python API's calls over `generate`, with trained SmolVLM."""
+    subject, pairs = bench.subject("smolvlm"), -(-bench.size("images", cpu=2, accelerator=64) // 2)
+    pictures = write_photos(bench.scratch / "images", [image_name(index) for index in range(2 * pairs)])
+    sizes = bench.size("tokens", cpu=32, accelerator=32), bench.size("repeats", cpu=1, accelerator=3)
+    first, *rest = isolated("benchmarks.calls:time_calls", subject, pictures, *sizes)
+    return Outcome(str(subject), [first, *rest], [Figure(each.name, each.warm / first.warm, "x") for each in rest])
 
 
 def scaling(bench: Bench) -> Outcome:

@@ -1,0 +1,58 @@
+"""The Python API's calls on the same pictures and prompt, each with as many tokens as the others."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+from benchmarks.ours import load
+from benchmarks.subjects import Subject
+from benchmarks.timing import Timing, seconds
+from damro_jax.support.errors import DamroError
+
+PROMPT = "Describe this image in detail."
+
+
+def calls_on(model: Any, pictures: list[str], tokens: int) -> dict[str, Callable[[], Any]]:
+    def generate(*request: Any, **settings: Any) -> Any:
+        results = model.generate(*request, max_new_tokens=tokens, **settings)
+        if any(len(result.token_ids) < tokens for result in results):
+            raise DamroError(f"an answer ended before its {tokens} tokens, so the times would not compare")
+        return results
+
+    def stream(picture: str) -> list[Any]:
+        return list(model.stream(picture, PROMPT, max_new_tokens=tokens))
+
+    def with_two(first: str, second: str) -> list[dict[str, Any]]:
+        shown = [{"type": "image", "image": picture} for picture in (first, second)]
+        return [{"role": "user", "content": [*shown, {"type": "text", "text": PROMPT}]}]
+
+    requests = [(picture, PROMPT) for picture in pictures]
+    answers: list[Any] = []
+    chats = list(map(with_two, pictures[::2], pictures[1::2]))
+
+    def generate_and_keep() -> None:
+        answers[:] = generate(requests)
+
+    return {
+        "generate": generate_and_keep,
+        "with a stop text": lambda: generate(requests, stop=["never said"]),
+        "with top-p": lambda: generate(requests, top_p=0.9),
+        "with 3 beams": lambda: generate(requests, beams=3),
+        "in conversations of two pictures": lambda: generate(messages=chats),
+        "stream, one by one": lambda: list(map(stream, pictures)),
+        "score": lambda: model.score(requests, answers),
+        "logits": lambda: model.logits(requests, answers),
+    }
+
+
+def time_calls(subject: Subject, pictures: list[str], tokens: int, repeats: int) -> list[Timing]:
+    timings = []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DAMRO_CACHE"] = cache
+        for name, call in calls_on(load(subject), pictures, tokens).items():
+            cold = seconds(call)
+            warm = median(seconds(call) for _ in range(repeats))
+            timings.append(Timing(name, f"{len(pictures)} images, {tokens} tokens", warm, cold))
+    return timings
