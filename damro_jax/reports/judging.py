@@ -66,7 +66,7 @@ def read_cases(
     questions = aligned.task.questions
     if aligned.gaps:
         raise DamroError(f"{sides[0].path} and {sides[1].path} must answer the same questions. {aligned.gaps[0]}")
-    for reply in (reply for file in sets[0].files for reply in sets[0].replies(file)):
+    for reply in (reply for side in sets for file in side.files for reply in side.replies(file)):
         if _answers_a_conversation(reply.record):
             raise DamroError(
                 f"{reply.record.where}: is a conversation, and the judge sees one question and one picture"

@@ -176,10 +176,12 @@ def test_pictures_of_one_name_in_two_folders_stay_apart(judge, photos, tmp_path)
 def test_a_conversation_is_refused_since_the_judge_would_see_only_its_end(judge):
     asked = {"role": "user", "content": [{"type": "image", "image": "0.jpg"}, {"type": "text", "text": "Q?"}]}
     row = {"image": "0.jpg", "prompt": "Q?", "output": "A", "stop_reason": "eos"}
-    for path in judge.files:
-        write_rows(path, [row | {"messages": [{"role": "system", "content": "Answer in French."}, asked]}])
-    with pytest.raises(DamroError, match="is a conversation"):
-        judge.run()
+    longer = {"messages": [{"role": "system", "content": "Answer in French."}, asked]}
+    for sides in ((longer, longer), (longer, {}), ({}, longer)):
+        for path, more in zip(judge.files, sides, strict=True):
+            write_rows(path, [row | more])
+        with pytest.raises(DamroError, match="is a conversation"):
+            judge.run()
     assert not judge.requests
     for path, text in zip(judge.files, ("plain", "better"), strict=True):
         write_rows(path, [row | {"messages": [asked], "output": text}])
