@@ -73,8 +73,7 @@ class QwenProcessor(Processor):
     def tiles(self, image: Image.Image) -> Cells:
         arrangement = arrange(*self.layout(image.size), self._window_side)
         cells = cut_into_cells(np.asarray(self.whole_tile(image)), self._cell_side)
-        padding = ((0, arrangement.cell.size - len(cells)), (0, 0), (0, 0), (0, 0))
-        return Cells(np.pad(cells, padding)[None], arrangement)
+        return Cells(cells[None], arrangement).padded(arrangement.cell.size)
 
     def template(self, conversation: Conversation) -> list[int]:
         return self.encode_pieces(self._chat.pieces(conversation))

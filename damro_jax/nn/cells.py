@@ -43,6 +43,15 @@ class Cells(NamedTuple):
     """[B, C, side, side, 3], row by row."""
     arrangement: Arrangement
 
+    def padded(self, length: int) -> "Cells":
+        """On the host."""
+
+        def pad(array: Any) -> Any:
+            return np.pad(array, ((0, 0), (0, length - array.shape[1]), *[(0, 0)] * (array.ndim - 2)))
+
+        grid, *places = self.arrangement
+        return Cells(pad(self.pixels), Arrangement(grid, *map(pad, places)))
+
 
 def map_pixels(function: Callable[[Any], Any], tile: Any) -> Any:
     """For a tile that is either `Cells` or an array of pixels."""

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from damro_jax.engine.device.rules import Rule
+from damro_jax.engine.host.lengths import MOST_LENGTHS, kept_lengths, round_up
 from damro_jax.engine.host.plan import Footprint, Hardware, make_plan
 from damro_jax.engine.host.shapes import group_by_shape, shape_of
 from damro_jax.methods.branches import Readout
@@ -86,3 +87,32 @@ def test_a_cpu_widens_its_cache_only_where_memory_allows():
     assert not plan(9).wide_cache
     with pytest.raises(DamroError, match="too little memory"):
         plan(3)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 100).map(lambda steps: 32 * steps), min_size=1), st.sampled_from([0, 100, 10**4, 10**9]))
+def test_a_length_is_given_up_only_where_its_padding_costs_less_than_a_compile(needed, compile_tokens):
+    kept = kept_lengths(needed, compile_tokens)
+    padding = [round_up(each, kept) - each for each in needed]
+    assert set(kept) <= set(needed) and min(padding) >= 0
+    assert sum(padding) <= compile_tokens * (len(set(needed)) - len(kept))
+    assert len(kept) >= min(MOST_LENGTHS, len(set(needed)))
+    if compile_tokens == 10**9:
+        assert len(kept) <= MOST_LENGTHS
+
+
+def test_padding_is_cheap_on_a_gpu_and_dear_on_a_cpu():
+    jobs = [job(tokens, 1) for tokens in range(640, 1280, 64)]
+
+    def lengths(platform):
+        plan = plan_for(jobs, Hardware(platform, 1, 1, 60 * 10**9, "bfloat16"), short=False)
+        return len(kept_lengths([each.prompts.size for each in jobs], plan.compile_tokens))
+
+    assert (lengths("gpu"), lengths("cpu")) == (MOST_LENGTHS, len(jobs))
+
+
+def test_only_many_short_jobs_get_a_pool_of_their_own():
+    def pools(long, short):
+        return [len(group) for group in group_by_shape([job(3000, 1)] * long + [job(200, 1)] * short)]
+
+    assert (pools(2, 3), pools(80, 20), pools(2, 50)) == ([5], [100], [2, 50])

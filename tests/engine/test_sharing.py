@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import damro_jax
-from damro_jax.engine.host import jobs, plan
+from damro_jax.engine.host import jobs, lengths, plan
 from damro_jax.engine.host.compiling import COMPILE_EVENT
 from damro_jax.methods import make_decoding
 from damro_jax.support.errors import DamroError
@@ -107,6 +108,21 @@ def test_long_answers_take_turns_on_a_ring_that_holds_only_the_longest(tiny, pho
     assert_same(answers(model, requests, decodings), expected)
     assert model.last_run["images"] == len(requests)
     assert model.last_run["decode_steps"] > 2 * 8
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen2.5-vl"])
+def test_conversations_of_any_size_share_a_pool_and_a_length(name, tiny, photos, monkeypatch, caplog):
+    large = Image.open(photos[0]).resize((400, 300))
+    pictures = [(photos[0],), (photos[1], photos[2]), (large,), (photos[3],), (photos[4],), (photos[5],)]
+    requests = [damro_jax.Request(own, PROMPTS[2] * (1 + 4 * number)) for number, own in enumerate(pictures)]
+    model = tiny(name)
+    expected = alone(model, requests)
+    monkeypatch.setattr(lengths, "MOST_LENGTHS", 1)
+    monkeypatch.setitem(plan.PREFILL_TOKENS, "cpu", 10**6)
+    with compiles(caplog) as compiled:
+        assert_same(answers(model, requests, batch_size=2), expected)
+    assert sum("(prefill)" in each for each in compiled) == 1
+    assert sum("advance" in each for each in compiled) == 1
 
 
 def test_a_pool_takes_three_shapes_at_most(tiny, photos, monkeypatch, caplog):

@@ -14,8 +14,9 @@ from damro_jax.engine.device.state import Answers, Progress, SamplingParams
 from damro_jax.engine.device.vision import PictureBatch
 from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.engine.host.jobs import Generation, Job
+from damro_jax.engine.host.lengths import TreeLengths, kept_lengths, round_up
 from damro_jax.engine.host.plan import Plan
-from damro_jax.engine.host.shapes import bucket, fine_bucket
+from damro_jax.engine.host.shapes import bucket, coarse_bucket, in_batches
 from damro_jax.engine.host.stops import stop_state, stop_table
 from damro_jax.engine.host.tree_builder import PromptTree
 from damro_jax.families.family import split_tiles
@@ -23,9 +24,9 @@ from damro_jax.families.processor import Processor
 from damro_jax.inputs.messages import plain_text
 from damro_jax.inputs.pictures import read_image
 from damro_jax.inputs.requests import Picture
+from damro_jax.nn.cells import Cells
 
 CONNECTOR_STEP = 8
-DEPTH_STEP = 128
 
 
 class LoadedPicture(NamedTuple):
@@ -62,17 +63,27 @@ class Packer:
         remembering = [rule for rule in plan.shape.answers if self._recipes.rules[rule].history]
         asked = ((job, each) for job in jobs for rule in remembering for each in job.generations.get(rule, ()))
         longest = max((len(self._prompt_ids(*pair)) for pair in asked), default=1)
-        self._prompt_room = DEPTH_STEP * bucket(-(-longest // DEPTH_STEP))
+        self._prompt_room = coarse_bucket(longest)
+        self.batches = in_batches(jobs, self._size)
+        prompts = [[job.prompts for job in batch] for batch in self.batches]
+        earlier = [trees for batch in self.batches if (trees := [job.earlier for job in batch if job.earlier])]
+        self._prompt_lengths, self._earlier_lengths = (
+            TreeLengths(trees, self._processor.token_step, plan.compile_tokens) for trees in (prompts, earlier)
+        )
+        columns = (each for batch in self.batches for each in zip(*(job.group.layouts for job in batch), strict=True))
+        longest_tiles = (max(map(self._processor.tile_tokens, layouts)) for layouts in columns)
+        self._tile_lengths = kept_lengths(longest_tiles, plan.compile_tokens)
 
     def pack(self, jobs: Sequence[Job], pictures: Sequence[Sequence[LoadedPicture]]) -> Batch:
         leaf, edit, context = np.moveaxis(self._branches(jobs), -1, 0)
         hooked, earlier = bool(self._sampler.hooks), [job.earlier for job in jobs if job.earlier]
+        earlier_leaves = bucket(max((len(tree.leaves) for tree in earlier), default=1))
         digests = ["".join(picture.digest for picture in loaded) for loaded in pictures]
         batch = Batch(
             pictures=[self._pictures(jobs, column) for column in zip(*pictures, strict=True)],
             connector_ids=self._connector_ids(jobs) if self._processor.reads_prompt else None,
-            tree=self._trees([job.prompts for job in jobs], self._shape.leaves),
-            earlier=self._trees(earlier, bucket(max(len(tree.leaves) for tree in earlier))) if earlier else None,
+            tree=self._trees([job.prompts for job in jobs], self._prompt_lengths, self._shape.leaves),
+            earlier=self._trees(earlier, self._earlier_lengths, earlier_leaves) if earlier else None,
             readers={kind: self._readers(jobs, kind) for kind in self._shape.contexts},
             answers=tuple(self._answers(jobs, digests, rule) for rule in self._shape.answers),
             given=tuple(self._by_answer(jobs, rule, lambda _, each: each.given or 0) for rule in self._shape.answers),
@@ -92,7 +103,11 @@ class Packer:
         for number in sorted(set().union(*(job.sources for job in jobs))):
             seed = int(self._recipes.sources[number].seed)
             keys[number] = padded([random_key(seed, picture.digest) for picture in loaded], (self._size, 2), np.uint32)
-        return PictureBatch(split_tiles(jax.tree.map(stacked, *(picture.tiles for picture in loaded))), keys)
+        tiles = jax.tree.map(stacked, *(picture.tiles for picture in loaded))
+        return PictureBatch(list(map(self._at_kept_length, split_tiles(tiles))), keys)
+
+    def _at_kept_length(self, tile: Any) -> Any:
+        return tile.padded(round_up(tile.pixels.shape[1], self._tile_lengths)) if isinstance(tile, Cells) else tile
 
     def _connector_ids(self, jobs: Sequence[Job]) -> np.ndarray:
         ids = [list(map(self._checked.connector_ids, job.questions)) for job in jobs]
@@ -105,10 +120,9 @@ class Packer:
         # Where features depend on the question, their rows come question by question.
         return np.where(rows < 0, -1, rows % self._processor.tokens_per_tile) if self._processor.reads_prompt else rows
 
-    def _trees(self, trees: Sequence[PromptTree], leaves: int) -> TreeBatch:
-        tokens = fine_bucket(max(tree.size for tree in trees), self._processor.token_step)
+    def _trees(self, trees: Sequence[PromptTree], lengths: TreeLengths, leaves: int) -> TreeBatch:
+        tokens = lengths.length(trees)
         shape, hooks = (self._size, tokens), frozenset().union(*(tree.hooks for tree in trees))
-        depth = DEPTH_STEP * (1 + max(int(each.tree.positions.max()) for each in trees) // DEPTH_STEP)
         marks: tuple = ()
         if hooks:
             edits = padded([tree.edits for tree in trees], (*shape, 2))
@@ -119,8 +133,7 @@ class Packer:
             ends=padded([each.tree.ends for each in trees], shape),
             leaves=padded([each.leaves for each in trees], (self._size, leaves)),
             marks=marks,
-            # A tree that is nearly all one path gains nothing from its depth, and would compile anew for each.
-            depth=depth if depth + 2 * DEPTH_STEP < tokens else tokens,
+            depth=lengths.depth(tokens),
             hooks=hooks,
         )
 

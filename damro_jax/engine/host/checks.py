@@ -1,8 +1,9 @@
 """Refusing bad requests before any weights are loaded, and keeping what that worked out."""
 
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from os import PathLike, fspath
+from os import PathLike, cpu_count, fspath
 from os.path import realpath
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from damro_jax.inputs.requests import Picture, Request
 from damro_jax.methods import Decoding
 from damro_jax.methods.branches import blaming
 from damro_jax.support.errors import DamroError
+
+MOST_CHECKING_THREADS = 16
 
 
 class PictureGroup(NamedTuple):
@@ -53,16 +56,15 @@ class CheckedRequests:
                         self._check_length(prompt, group, branch)
 
     def _group(self, requests: Sequence[Request]) -> list[PictureGroup]:
-        groups: dict[Hashable, PictureGroup] = {}
-        known: dict[Hashable, tuple[Picture, Layout]] = {}
+        prompts: dict[tuple[Hashable, ...], dict[Conversation, list[int]]] = {}
+        known: dict[Hashable, Picture] = {}
         resolve, plain = cache(realpath), cache(single_turn)
 
         def key_of(picture: Any) -> Hashable:
             is_path = isinstance(picture, str | PathLike)
             key = resolve(fspath(picture)) if is_path else picture if isinstance(picture, bytes) else id(picture)
             if key not in known:
-                picture = as_picture(picture)
-                known[key] = picture, self.processor.layout(image_size(picture))
+                known[key] = as_picture(picture)
             return key
 
         for index, (image, prompt) in enumerate(requests):
@@ -71,14 +73,16 @@ class CheckedRequests:
                 prompt = plain(prompt, len(keys))
             elif not (isinstance(prompt, tuple) and prompt and isinstance(prompt[0], Turn)):
                 raise DamroError(f"a prompt must be a string, not {type(prompt).__name__}")
-            if keys not in groups:
-                if len(keys) > MAX_PICTURES:
-                    raise DamroError(f"{len(keys)} pictures are past the limit of {MAX_PICTURES} in one conversation")
-                groups[keys] = PictureGroup(
-                    tuple(known[key][0] for key in keys), tuple(known[key][1] for key in keys), {}
-                )
-            groups[keys].prompts.setdefault(prompt, []).append(index)
-        return list(groups.values())
+            if len(keys) > MAX_PICTURES:
+                raise DamroError(f"{len(keys)} pictures are past the limit of {MAX_PICTURES} in one conversation")
+            prompts.setdefault(keys, {}).setdefault(prompt, []).append(index)
+        # Any picture but a JPEG must be decoded to be checked.
+        with ThreadPoolExecutor(min(cpu_count() or 1, MOST_CHECKING_THREADS)) as threads:
+            layouts = dict(zip(known, map(self.processor.layout, threads.map(image_size, known.values())), strict=True))
+        return [
+            PictureGroup(tuple(known[key] for key in keys), tuple(layouts[key] for key in keys), asked)
+            for keys, asked in prompts.items()
+        ]
 
     def _worded(self, prompt: Conversation, wording: int) -> tuple[Conversation, str]:
         """The conversation that a branch reads, and the question that the connector reads for it."""

@@ -28,6 +28,8 @@ EXPECTED_STEPS = 256
 # Past this many tokens a step, a device gains nothing from more.
 MOST_LANES = {"cpu": 64, "gpu": 512, "tpu": 512}
 PREFILL_TOKENS = {"cpu": 1, "gpu": 4500, "tpu": 2200}
+# About what a device multiplies in the two seconds that the programs for a new length take to compile.
+COMPILE_FLOPS = {"cpu": 4e11, "gpu": 1e15, "tpu": 4e14}
 MEMORY_SHARE = 0.85
 PREFILL_SHARE = 0.25
 
@@ -61,6 +63,8 @@ class Plan:
     in_turn: bool
     wide_cache: bool
     device_bytes: int
+    compile_tokens: float
+    """The padding, in each tree of a batch, that takes as long to read as a new length takes to compile."""
 
     def places(self, count: int) -> np.ndarray:
         """Where in a batch each of its jobs lies. Job i goes to device i % shards, so that few jobs still spread."""
@@ -69,7 +73,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on one device, erring high."""
+    """Bytes and arithmetic on one device, erring high."""
 
     config: DecoderConfig
     vision: TowerConfig
@@ -94,6 +98,13 @@ class Footprint:
     def _sampling(self) -> int:
         prepared = sum(self.shape.contexts.values()) * self.config.num_hidden_layers * self.config.hidden_size
         return 4 * (self.config.vocab_size * (self.shape.lanes + self.shape.logit_rows) + 4 * prepared)
+
+    @property
+    def token_flops(self) -> int:
+        """Roughly, to prefill one token."""
+        width = self.config.hidden_size
+        layer = 2 * width * (4 * width + 3 * self.config.intermediate_size)
+        return self.config.num_hidden_layers * layer // self.hardware.model_shards
 
     def slot(self, steps: int, wide: bool) -> int:
         # Two layers more, for the one that is being replaced while the ring grows.
@@ -183,4 +194,5 @@ def make_plan(jobs: Sequence[Job], footprint: Footprint, *, short: bool, batch_s
         in_turn=not short and footprint.shape.turns > 1,
         wide_cache=wide,
         device_bytes=prefill_bytes + slots * slot_bytes,
+        compile_tokens=COMPILE_FLOPS[hardware.platform] / footprint.token_flops / min(batch, slots),
     )

@@ -150,9 +150,8 @@ class Worker:
             batch = packer.pack(part, [[each.result() for each in own] for own in loads])
             return part, jax.device_put(batch, image_sharding(self.mesh))
 
-        parts = (self.jobs[start : start + size] for start in range(0, len(self.jobs), size))
         try:
-            futures = (packing.submit(pack, part, list(map(load, part))) for part in parts)
+            futures = (packing.submit(pack, part, list(map(load, part))) for part in packer.batches)
             yield from prefetched(futures, max(2, IMAGES_AHEAD // size))
         finally:
             # A stream that is left open gets here as Python exits, when threads can no longer be waited for.

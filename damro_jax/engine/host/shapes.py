@@ -10,6 +10,8 @@ from damro_jax.engine.host.jobs import Job
 # So few jobs are worth no compile of their own, and take a coarse size.
 FEW_JOBS = 4
 COARSE_STEP = 128
+# Nor are short jobs that would add only this share to a group of longer ones.
+SMALL_SHARE = 0.25
 # Answers that want twice this many lanes take turns. Otherwise the few that run on would pay for all of them.
 SHORT_LANES = 32
 LONG_LANES = 8
@@ -34,12 +36,16 @@ def fine_bucket(tokens: int, step: int = 32) -> int:
     return tokens + -tokens % max(step, (1 << tokens.bit_length() - 1) // 16)
 
 
+def coarse_bucket(tokens: int) -> int:
+    return COARSE_STEP * bucket(-(-tokens // COARSE_STEP))
+
+
 def group_by_shape(jobs: Sequence[Job]) -> Iterator[list[Job]]:
     """Groups of jobs, largest first, that can share a pool without much padding."""
 
-    def structure(job: Job) -> tuple[int, list[int], int]:
+    def structure(job: Job) -> tuple[bool, list[int], int]:
         # A view that reads an earlier pass is shown the picture's padding, which must not depend on other jobs.
-        return len(job.group.pictures), sorted(job.readers), job.tile_tokens if job.readers else 0
+        return bool(job.group.pictures), sorted(job.readers), job.tile_tokens if job.readers else 0
 
     by_width: list[list[Job]] = []
     for _, alike in groupby(sorted(jobs, key=structure), structure):
@@ -50,13 +56,33 @@ def group_by_shape(jobs: Sequence[Job]) -> Iterator[list[Job]]:
                 by_width.append([])
             by_width[-1].append(job)
     for wide in by_width:
-        group: list[Job] = []
-        for job in sorted(wide, key=lambda job: -job.prompts.size):
-            if group and 2 * job.prompts.size + 256 < group[0].prompts.size:
-                yield group
-                group = []
-            group.append(job)
-        yield group
+        yield from _by_length(wide)
+
+
+def _by_length(jobs: Sequence[Job]) -> list[list[Job]]:
+    """A few short jobs gain more from sharing the steps of longer ones than they lose by the longer slots."""
+    alike: list[list[Job]] = []
+    for job in sorted(jobs, key=lambda job: -job.prompts.size):
+        if not alike or 2 * job.prompts.size + 256 < alike[-1][0].prompts.size:
+            alike.append([])
+        alike[-1].append(job)
+    groups = alike[:1]
+    for group in alike[1:]:
+        if len(group) <= max(FEW_JOBS, SMALL_SHARE * len(groups[-1])):
+            groups[-1] += group
+        else:
+            groups.append(group)
+    return groups
+
+
+def in_batches(jobs: Sequence[Job], size: int) -> list[list[Job]]:
+    """A batch's jobs have equally many pictures."""
+
+    def pictures(job: Job) -> int:
+        return len(job.group.pictures)
+
+    runs = (list(run) for _, run in groupby(sorted(jobs, key=pictures, reverse=True), pictures))
+    return [run[start : start + size] for run in runs for start in range(0, len(run), size)]
 
 
 @dataclass(frozen=True)
@@ -95,7 +121,7 @@ def _lanes_and_turns(jobs: Sequence[Job], short: bool) -> tuple[int, int]:
 def shape_of(jobs: Sequence[Job], rules: Sequence[Rule], short: bool, token_step: int = 32) -> JobShape:
     tokens = fine_bucket(max(job.prompts.size for job in jobs), token_step)
     if len(jobs) <= FEW_JOBS:
-        tokens = COARSE_STEP * bucket(-(-tokens // COARSE_STEP))
+        tokens = coarse_bucket(tokens)
     lanes, turns = _lanes_and_turns(jobs, short)
     used = sorted({rule for job in jobs for rule in job.generations})
     answers = {rule: bucket(max(len(job.generations.get(rule, ())) for job in jobs)) for rule in used}
