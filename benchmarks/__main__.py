@@ -3,16 +3,17 @@
 import json
 import os
 import platform
+import shutil
+import sys
 import tempfile
 import time
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from benchmarks.isolation import installed_versions, isolated
 from damro_jax.cli import Parser, run
 from damro_jax.support.errors import DamroError
 
@@ -29,11 +30,15 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     **{f"{family}-{task}": (f"workloads:{task}", family) for family in FAMILIES for task in ("pope", "conversation")},
     "smolvlm-tiled-conversation": ("workloads:conversation", "smolvlm", "tiled"),
     **{f"qwen2.5-vl-{task}": (f"workloads:{task}", "qwen2.5-vl") for task in ("pope", "captions")},
+    **{task: ("workloads:varied", task) for task in ("mme", "custom")},
+    "forward": ("workloads:forward",),
+    "products": ("workloads:products",),
     "methods": ("workloads:methods",),
     "grid": ("workloads:grid",),
     **{f"each-method-{task}": ("workloads:each_method", task) for task in ("pope", "captions")},
     "python-calls": ("workloads:python_calls",),
     "scaling": ("workloads:scaling",),
+    "growth": ("workloads:growth",),
     "startup": ("commands:startup",),
     "loading": ("commands:loading",),
     "scoring": ("commands:scoring",),
@@ -51,6 +56,12 @@ def count(text: str, least: int = 1) -> int:
     return int(text)
 
 
+def interpreter(text: str) -> str:
+    if not (found := shutil.which(text)):
+        raise ArgumentTypeError(f"{text!r} is not a program that can be run")
+    return found
+
+
 def parse(argv: Sequence[str]) -> Namespace:
     parser = Parser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -59,12 +70,15 @@ def parse(argv: Sequence[str]) -> Namespace:
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"{timed}. {modelled}")
     add("--layers", type=count, metavar="N", help="decoder layers, with the ViT cut to match (default: 32; 4 on a CPU)")
     add("--images", type=count, metavar="N", help="default: 500; on a CPU, by workload")
-    add("--tokens", type=partial(count, least=2), metavar="N", help="a conversation's length (default: 256; CPU 128)")
+    tokens = "a conversation's length (default: 256; CPU 128), or the captions' mean (120)"
+    add("--tokens", type=partial(count, least=2), metavar="N", help=tokens)
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: 16-bit; SmolVLM on a CPU, float32")
     baselines = "default: all; on a CPU, released and the best"
-    add("--baselines", nargs="+", choices=("released", "tuned", "cached", "none"), help=baselines)
+    add("--baselines", nargs="+", choices=("released", "tuned", "cached", "best", "none"), help=baselines)
     add("--sample", type=count, metavar="N", help="time the baselines on the first N requests")
     add("--repeats", type=count, metavar="N", help="warm runs, of which the median counts (default: 3; 1 on a CPU)")
+    also = "also time damro-jax under this interpreter, which may have another JAX, against the same baselines"
+    add("--also", type=interpreter, action="append", default=[], metavar="PYTHON", help=also)
     add("--pope", type=Path, metavar="DIR", help="take the questions from the coco_pope_*.jsonl files in DIR")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--trace", type=Path, metavar="DIR", help="profile one more warm run, for Perfetto or XProf")
@@ -80,21 +94,13 @@ def parse(argv: Sequence[str]) -> Namespace:
     return options
 
 
-def installed_versions() -> dict[str, str]:
-    versions = {}
-    for name in ("damro-jax", "jax", "flax", "torch", "transformers"):
-        with suppress(PackageNotFoundError):
-            versions[name] = version(name)
-    return versions
-
-
 def time_workloads(options: Namespace, scratch: Path, console: Any, record: dict[str, Any]) -> Iterator[None]:
     """Fills in `record`, and pauses after each workload."""
     from pkgutil import resolve_name
 
     from benchmarks.bench import Bench
     from benchmarks.report import Figure
-    from benchmarks.timing import isolated, others_cpu_seconds
+    from benchmarks.timing import others_cpu_seconds
 
     ceilings = isolated("benchmarks.ceilings:measure")
     record |= {"machine": ceilings | {"cores": os.cpu_count(), "processor": platform.machine()}, "workloads": {}}
@@ -103,23 +109,30 @@ def time_workloads(options: Namespace, scratch: Path, console: Any, record: dict
         f"{ceilings['flops']['bfloat16'] / 1e12:.3g} TFLOP/s in 16 bits, {ceilings['flops']['float32'] / 1e12:.3g} in "
         f"float32, {ceilings['bandwidth'] / 1e9:.0f} GB/s"
     )
+    record["also"] = [
+        {"versions": isolated("benchmarks.isolation:installed_versions", python=python), "workloads": {}}
+        for python in options.also
+    ]
+    interpreters = [(sys.executable, record), *zip(options.also, record["also"], strict=True)]
     for name in options.workloads:
         function, *arguments = WORKLOADS[name]
         measure: Callable = resolve_name(f"benchmarks.{function}")
-        start, others = time.perf_counter(), others_cpu_seconds()
-        outcome = measure(Bench(options, ceilings, scratch, name), *arguments)
-        # One busy core can slow PyTorch's spinning threads several times over, which would flatter us.
-        busy = max(0, others_cpu_seconds() - others) / (time.perf_counter() - start)
-        outcome.figures.append(Figure("other programs kept busy", round(busy, 2), "cores"))
-        outcome.show(name, console)
-        record["workloads"][name] = outcome.as_json()
-        yield
+        baselines: dict[str, Any] = {}
+        for number, (python, own) in enumerate(interpreters):
+            (folder := scratch / str(number)).mkdir(exist_ok=True)
+            start, others = time.perf_counter(), others_cpu_seconds()
+            outcome = measure(Bench(options, ceilings, folder, name, python, baselines), *arguments)
+            # One busy core can slow PyTorch's spinning threads several times over, which would flatter us.
+            busy = max(0, others_cpu_seconds() - others) / (time.perf_counter() - start)
+            outcome.figures.append(Figure("other programs kept busy", round(busy, 2), "cores"))
+            outcome.show(f"{name}, JAX {own['versions']['jax']}", console)
+            own["workloads"][name] = outcome.as_json()
+            yield
 
 
 def model_workloads(options: Namespace, scratch: Path, console: Any, record: dict[str, Any]) -> Iterator[None]:
     """As `time_workloads`, for a modelled H100."""
     from benchmarks.h100.table import show
-    from benchmarks.timing import isolated
 
     record["h100"] = {}
     for name in options.modelled:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from benchmarks.inputs import Job
 from benchmarks.released import Released, Rule
 from benchmarks.subjects import Subject
-from benchmarks.timing import Timing, peak_host_bytes, seconds
+from benchmarks.timing import Timing, median_seconds, peak_host_bytes, seconds
 from benchmarks.tuned import Tuned
 from benchmarks.weights import odd_noise, recipe
 from convert.layout import hub_name, skeleton
@@ -37,6 +37,8 @@ def random_tensor(name: str, shape: tuple[int, ...], dtype: Any, device: str) ->
 
 def load(subject: Subject, device: str) -> Reference:
     """With transformers' default attention, which is SDPA wherever a module has it."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise DamroError("this PyTorch cannot use the GPU; install a CUDA build, or pass --baselines none")
     dtype = getattr(torch, subject.dtype)
     if subject.random:
         model = skeleton(AutoConfig.from_pretrained(subject.source))
@@ -52,10 +54,8 @@ def load(subject: Subject, device: str) -> Reference:
 
 
 @torch.no_grad()
-def time_baselines(subject: Subject, job: Job, samples: dict[str, int], device: str) -> list[Timing]:
+def time_baselines(subject: Subject, job: Job, samples: dict[str, int], repeats: int, device: str) -> list[Timing]:
     """Each baseline on the job's first `samples[name]` requests, scaled up to all of them."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise DamroError("this PyTorch cannot use the GPU; install a CUDA build, or pass --baselines none")
     reference = load(subject, device)
     rule = Rule(outliers=4 if subject.family in ("instructblip", "smolvlm") else 10)
     timings = []
@@ -65,7 +65,7 @@ def time_baselines(subject: Subject, job: Job, samples: dict[str, int], device: 
         first_run = seconds(
             baseline.answer, sample if compiles else replace(job, requests=job.requests[:1], lengths=[2])
         )
-        timed = seconds(baseline.answer, sample)
+        timed = median_seconds(repeats, baseline.answer, sample)
         warm = timed * len(job.requests) / len(sample.requests)
         work = str(job) if sample == job else f"scaled from {sample}"
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak_host_bytes()
@@ -77,3 +77,17 @@ def time_baselines(subject: Subject, job: Job, samples: dict[str, int], device: 
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
     return timings
+
+
+@torch.no_grad()
+def time_forward(subject: Subject, job: Job, repeats: int, device: str) -> list[Timing]:
+    """The logits at every position, from transformers' modules."""
+    reference = load(subject, device)
+
+    def forward() -> None:
+        for image, prompt in job.requests:
+            branch = reference.whole(reference.encode(image), prompt)
+            reference.head(reference.forward(branch, ()).last_hidden_state)[0, -1, 0].item()
+
+    forward()
+    return [Timing("transformers", f"{len(job.requests)} images", median_seconds(repeats, forward))]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import Job
+from benchmarks.isolation import isolated
 from benchmarks.report import Figure
 from benchmarks.subjects import FULL_SIZE, SMOLVLM, VICUNA_7B, Subject, random_subject
-from benchmarks.timing import Timing, isolated
+from benchmarks.timing import Timing
 from damro_jax.support.errors import DamroError
 
 
@@ -27,6 +28,14 @@ class Bench:
     ceilings: dict[str, Any]
     scratch: Path
     workload: str
+    python: str
+    """The interpreter that runs damro-jax."""
+    timed_baselines: dict[str, list[Timing]]
+    """Those of this workload so far. They serve for every interpreter."""
+
+    @property
+    def repeats(self) -> int:
+        return self.size("repeats", cpu=1, accelerator=3)
 
     @property
     def on_cpu(self) -> bool:
@@ -49,20 +58,31 @@ class Bench:
         layers = self.size("layers", cpu=4, accelerator=VICUNA_7B.layers)
         return random_subject(family, layers, self.options.dtype or half, self.scratch / family)
 
+    def call(self, function: str, *args: Any) -> Any:
+        """A function of this package that times damro-jax."""
+        return isolated(f"benchmarks.{function}", *args, python=self.python)
+
+    def in_pytorch(self, function: str, *args: Any) -> list[Timing]:
+        if self.options.baselines == ["none"]:
+            return []
+        if not (find_spec("torch") and find_spec("transformers")):
+            raise DamroError('the baselines need PyTorch: pip install ".[torch]", or pass --baselines none')
+        if function not in self.timed_baselines:
+            device = "cuda" if self.ceilings["platform"] == "gpu" else "cpu"
+            self.timed_baselines[function] = isolated(f"benchmarks.baselines:{function}", *args, self.repeats, device)
+        return self.timed_baselines[function]
+
     def ours(self, subject: Subject, *jobs: Job) -> list[Timing]:
         trace = self.options.trace and self.options.trace / self.workload
-        repeats = self.size("repeats", cpu=1, accelerator=3)
-        return isolated("benchmarks.ours:time_jobs", subject, list(jobs), repeats, trace)
+        return self.call("ours:time_jobs", subject, list(jobs), self.repeats, trace)
 
     def baselines(self, subject: Subject, job: Job, samples: dict[str, int]) -> list[Timing]:
         default = ["released", "tuned", "cached"] if self.ceilings["platform"] == "gpu" else ["none"]
         best = "cached" if "cached" in samples else "tuned"
-        names = self.size("baselines", cpu=["released", best], accelerator=default)
+        asked = self.size("baselines", cpu=["released", "best"], accelerator=default)
+        names = [best if name == "best" else name for name in asked]
         chosen = {name: self.options.sample or count for name, count in samples.items() if name in names}
-        if chosen and not (find_spec("torch") and find_spec("transformers")):
-            raise DamroError('the baselines need PyTorch: pip install ".[torch]", or pass --baselines none')
-        device = "cuda" if self.ceilings["platform"] == "gpu" else "cpu"
-        return isolated("benchmarks.baselines:time_baselines", subject, job, chosen, device) if chosen else []
+        return self.in_pytorch("time_baselines", subject, job, chosen) if chosen else []
 
     def speedups(self, ours: Timing, baselines: list[Timing], targets: Targets) -> list[Figure]:
         """The best baseline comes first."""

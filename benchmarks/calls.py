@@ -1,14 +1,12 @@
 """The Python API's calls on the same pictures and prompt, each with as many tokens as the others."""
 
-import os
-import tempfile
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
-from benchmarks.ours import load
+from benchmarks.inputs import Job
+from benchmarks.ours import fresh_compiles, load
 from benchmarks.subjects import Subject
-from benchmarks.timing import Timing, seconds
+from benchmarks.timing import Timing, median_seconds, seconds
 from damro_jax.support.errors import DamroError
 
 PROMPT = "Describe this image in detail."
@@ -49,10 +47,21 @@ def calls_on(model: Any, pictures: list[str], tokens: int) -> dict[str, Callable
 
 def time_calls(subject: Subject, pictures: list[str], tokens: int, repeats: int) -> list[Timing]:
     timings = []
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["DAMRO_CACHE"] = cache
+    with fresh_compiles():
         for name, call in calls_on(load(subject), pictures, tokens).items():
             cold = seconds(call)
-            warm = median(seconds(call) for _ in range(repeats))
+            warm = median_seconds(repeats, call)
             timings.append(Timing(name, f"{len(pictures)} images, {tokens} tokens", warm, cold))
     return timings
+
+
+def time_forward(subject: Subject, job: Job, repeats: int) -> Timing:
+    with fresh_compiles():
+        model = load(subject)
+
+        def forward() -> None:
+            for request in job.requests:
+                model.network(**model.inputs(*request)).block_until_ready()
+
+        cold = seconds(forward)
+        return Timing("model.network", f"{len(job.requests)} images", median_seconds(repeats, forward), cold)

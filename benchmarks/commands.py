@@ -1,8 +1,6 @@
 """The workloads that time whole commands, from the shell's side, and loading."""
 
-import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,14 +13,17 @@ from typing import Any
 import numpy as np
 
 from benchmarks.bench import Bench
-from benchmarks.inputs import caption_job, chair_files, conversation_job, image_name
+from benchmarks.inputs import caption_job, chair_files, conversation_job, image_name, usual_photos
+from benchmarks.isolation import environment
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import SMOLVLM
-from benchmarks.timing import Timing, isolated
+from benchmarks.timing import Timing, seconds
+from benchmarks.varied import chat
 from benchmarks.vocabulary import OBJECTS
 from damro_jax.attention_maps.consistency import PROMPT
 from damro_jax.cli import COMMANDS
 from damro_jax.inputs.settings import Sampling
+from damro_jax.reports.results_table import results_table
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import json_lines, write_file, write_json
 from damro_jax.tasks.base import Answer, Question
@@ -36,11 +37,11 @@ IMAGES, QUESTIONS_AN_IMAGE = 500, 6
 def command(bench: Bench, name: str, *flags: str, **options: Any) -> float:
     """Seconds until the command ends; for `generate`, its first token. Each workload has its own compile cache."""
     words = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
-    environment = os.environ | {"DAMRO_CACHE": str(bench.scratch / f"{bench.workload}-cache")}
-    line, start = [sys.executable, "-m", "damro_jax", name, *flags, *words], time.perf_counter()
+    variables = environment() | {"DAMRO_CACHE": str(bench.scratch / f"{bench.workload}-cache")}
+    line, start = [bench.python, "-m", "damro_jax", name, *flags, *words], time.perf_counter()
     with (
         tempfile.TemporaryFile() as errors,
-        subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, env=environment) as process,
+        subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, env=variables) as process,
     ):
         assert process.stdout
         process.stdout.read(1)
@@ -71,21 +72,24 @@ def startup(bench: Bench) -> Outcome:
     slowest = max(helps, key=lambda timing: timing.warm)
     generate = partial(command, bench, "generate", "--no-tiles", max_new_tokens=32)
     first = cold_and_warm(bench, "generate", "to the first token", partial(generate, **one_picture(bench)), 2)
+    write_json(messages := bench.scratch / "chat.json", chat(0, usual_photos(bench.scratch, 2), turns=4))
+    chatting = partial(generate, messages=messages, **smolvlm(bench))
+    in_chat = cold_and_warm(bench, "generate --messages", "4 turns and 2 images, to the first token", chatting, 2)
     figures = [
         Figure("the slowest --help", slowest.warm, "s", at_most=0.3),
         Figure("first token, on a warm cache", first.warm, "s", at_most=8),
     ]
-    return Outcome(str(bench.subject("smolvlm")), [slowest, first], figures)
+    return Outcome(str(bench.subject("smolvlm")), [slowest, first, in_chat], figures)
 
 
 def loading(bench: Bench) -> Outcome:
     subject, copy = bench.subject("llava"), bench.scratch / "orbax"
-    nbytes = isolated("benchmarks.loading:write_weights", subject)
+    nbytes = bench.call("loading:write_weights", subject)
     timings = [
-        isolated("benchmarks.loading:time_reading", subject.source),
-        isolated("benchmarks.loading:time_loading", "load safetensors", subject.source, subject.dtype),
-        isolated("benchmarks.loading:time_converting", subject.source, copy),
-        isolated("benchmarks.loading:time_loading", "load Orbax", copy, subject.dtype),
+        bench.call("loading:time_reading", subject.source, bench.repeats),
+        bench.call("loading:time_loading", "load safetensors", subject.source, subject.dtype, bench.repeats),
+        bench.call("loading:time_converting", subject.source, copy, bench.repeats),
+        bench.call("loading:time_loading", "load Orbax", copy, subject.dtype, bench.repeats),
     ]
     figures = []
     for timing in timings:
@@ -95,6 +99,7 @@ def loading(bench: Bench) -> Outcome:
             figures.append(
                 Figure("  host memory over the weights", (timing.peak_bytes - nbytes) / 1e9, "GB", at_most=3)
             )
+    figures.append(Figure("Orbax over safetensors", timings[1].warm / timings[3].warm, "of the rate", at_least=0.5))
     return Outcome(f"{subject}; {nbytes / 1e9:.1f} GB; cold runs start with the files out of memory", timings, figures)
 
 
@@ -138,6 +143,7 @@ def tables(bench: Bench) -> Outcome:
     work = f"{len(METHODS)} methods on {3 * IMAGES * QUESTIONS_AN_IMAGE:,} questions"
     lines = [("table", str(run)), ("compare", str(run)), ("score", "pope", "--answers", str(run))]
     timings = [cold_and_warm(bench, line[0], work, partial(command, bench, *line), 3) for line in lines]
+    timings.append(cold_and_warm(bench, "results_table, in Python", work, partial(seconds, results_table, [run]), 3))
     figures = [Figure(timing.name, timing.warm, "s", at_most=5) for timing in timings]
     return Outcome("whole commands, with intervals", timings, figures)
 

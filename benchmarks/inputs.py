@@ -1,6 +1,7 @@
 """JPEG files and questions shaped like COCO's and POPE's."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -19,6 +20,7 @@ COCO_SIZES = ((640, 480), (640, 427), (480, 640), (640, 426), (500, 375), (427, 
 DISTINCT = (10, 11, 10, 11, 9, 11, 10, 12, 10, 11, 8, 10, 11, 10, 10, 11, 10, 11, 9, 11)
 ONE_WORD = " Please answer this question with one word."
 CAPTION_PROMPT = "Generate a short caption of this image."
+CAPTION_TOKENS = 120
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Job:
     data: dict[str, Any] = field(default_factory=dict)
     """That evaluation's data options."""
     settings: dict[str, Any] = field(default_factory=lambda: {"method": "damro"})
+    streamed: bool = False
 
     def first(self, count: int) -> "Job":
         """A fair sample: lengths that vary come in pairs with the same mean, so a pair is not split."""
@@ -51,11 +54,15 @@ def image_name(index: int) -> str:
     return f"COCO_val2014_{index + 1:012d}.jpg"
 
 
-def write_photos(folder: Path, names: list[str]) -> list[str]:
+def usual_photos(scratch: Path, count: int) -> list[str]:
+    return write_photos(scratch / "images", [image_name(index) for index in range(count)])
+
+
+def write_photos(folder: Path, names: list[str], sizes: Sequence[tuple[int, int]] = COCO_SIZES) -> list[str]:
     """A different crop of the bundled photograph for each name, with grain that brings the files to COCO's weight."""
     folder.mkdir(parents=True, exist_ok=True)
     photo = Image.open(str(EXAMPLE))
-    for index, (name, size) in enumerate(zip(names, cycle(COCO_SIZES))):
+    for index, (name, size) in enumerate(zip(names, cycle(sizes))):
         if not (folder / name).exists():
             random = np.random.default_rng(index)
             left, top, right, bottom = random.uniform(0, 0.25, 4) * min(photo.size)
@@ -118,11 +125,11 @@ def chair_files(folder: Path, images: int) -> dict[str, Path]:
     return paths
 
 
-def caption_job(scratch: Path, images: int) -> Job:
-    """Lengths of 60 to 180 come in pairs that average 120, so that a sample from the start is a fair one."""
-    spreads = np.random.default_rng(0).permutation(np.linspace(60, 0, (images + 1) // 2).round().astype(int))
-    lengths = [120 + sign * int(spread) for spread in spreads for sign in (-1, 1)][:images]
-    photos = write_photos(scratch / "images", [image_name(index) for index in range(images)])
+def caption_job(scratch: Path, images: int, mean: int = CAPTION_TOKENS) -> Job:
+    """Lengths within a half of the mean come in pairs that average it, so that a sample from the start is fair."""
+    spreads = np.random.default_rng(0).permutation(np.linspace(mean // 2, 0, (images + 1) // 2).round().astype(int))
+    lengths = [mean + sign * int(spread) for spread in spreads for sign in (-1, 1)][:images]
+    photos = usual_photos(scratch, images)
     data = chair_files(scratch, images) | {"images": scratch / "images"}
     return Job("damro", [(photo, CAPTION_PROMPT) for photo in photos], lengths, "chair", data)
 
@@ -134,4 +141,4 @@ def strip_job(scratch: Path, tokens: int) -> Job:
 
 
 def conversation_job(scratch: Path, tokens: int) -> Job:
-    return Job("damro", [(write_photos(scratch / "images", [image_name(0)])[0], "Describe this image.")], [tokens])
+    return Job("damro", [(usual_photos(scratch, 1)[0], "Describe this image.")], [tokens])

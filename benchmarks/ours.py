@@ -4,7 +4,6 @@ import os
 import tempfile
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
@@ -20,14 +19,13 @@ import jax.numpy as jnp
 import damro_jax
 from benchmarks.inputs import Job
 from benchmarks.subjects import Subject
-from benchmarks.timing import Timing, peak_host_bytes, seconds
+from benchmarks.timing import Timing, median_seconds, peak_host_bytes, seconds
 from benchmarks.weights import odd_noise, recipe
 from damro_jax.checkpoint import open_checkpoint
+from damro_jax.engine.host.compiling import COMPILE_EVENT
 from damro_jax.inputs.pictures import read_image
 from damro_jax.methods import make_decoding
 from damro_jax.model import Model
-
-COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -50,8 +48,8 @@ def load(subject: Subject, read: Any = None) -> Any:
 def generate(model: Any, job: Job) -> list[Any]:
     """The results, in the requests' order."""
     requests = [damro_jax.Request(*request) for request in job.requests]
-    results = model.run(requests, [make_decoding(**job.settings)], lengths=job.lengths)
-    return [result for *_, result in sorted(results, key=lambda found: found[0])]
+    results = model.run(requests, [make_decoding(**job.settings)], lengths=job.lengths, partial=job.streamed)
+    return [result for *_, result in sorted(results, key=lambda found: found[0]) if result.stop_reason]
 
 
 def answer(model: Any, job: Job) -> None:
@@ -63,14 +61,17 @@ def answer(model: Any, job: Job) -> None:
         damro_jax.run_evaluation(model, job.task, out, lengths=job.lengths, **job.data, **job.settings)
 
 
-def clock_the_engine(model: Any) -> list[float]:
-    """From now on, the list gains the seconds from each call of `model.answer` to its last answer."""
+def clock_the_engine(model: Any) -> list[tuple[float, float]]:
+    """From now on, the list gains the seconds from each call of `model.answer` to its last result, and to its first."""
     spent, run = [], model.answer
 
     def clocked(*args: Any, **keywords: Any) -> Iterator[Any]:
-        start = time.perf_counter()
-        yield from run(*args, **keywords)
-        spent.append(time.perf_counter() - start)
+        start, results = time.perf_counter(), run(*args, **keywords)
+        first_result = next(results)
+        first = time.perf_counter() - start
+        yield first_result
+        yield from results
+        spent.append((time.perf_counter() - start, first))
 
     model.answer = clocked
     return spent
@@ -92,6 +93,21 @@ def watching_arrays() -> Iterator[list[int]]:
         finished.set()
 
 
+@contextmanager
+def fresh_compiles() -> Iterator[list[float]]:
+    """Within this, the compile cache starts empty, and the list gains the seconds of each program that is compiled."""
+    compiles = []
+
+    def note(event: str, duration_secs: float, **_: Any) -> None:
+        if event == COMPILE_EVENT:
+            compiles.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DAMRO_CACHE"] = cache
+        yield compiles
+
+
 def peak_bytes() -> int:
     statistics = jax.local_devices()[0].memory_stats()
     return statistics["peak_bytes_in_use"] if statistics else peak_host_bytes()
@@ -107,21 +123,19 @@ def count_pixels(model: Any, job: Job) -> int:
 
 def time_jobs(subject: Subject, jobs: list[Job], repeats: int, trace: Path | None) -> list[Timing]:
     """Each job once cold, then `repeats` times warm. A job may reuse what an earlier one compiled."""
-    events: Counter[str] = Counter()
-    jax.monitoring.register_event_duration_secs_listener(lambda event, duration_secs, **_: events.update([event]))
     timings = []
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["DAMRO_CACHE"] = cache
+    with fresh_compiles() as compiles:
         model = load(subject)
         engine = clock_the_engine(model)
         for job in jobs:
             with watching_arrays() as held:
                 cold = seconds(answer, model, job)
-            events.clear()
-            warm = median(seconds(answer, model, job) for _ in range(repeats))
-            counters = {**model.last_run, "warm_compiles": events[COMPILE_EVENT], "pixels": count_pixels(model, job)}
+            compiles.clear()
+            warm = median_seconds(repeats, answer, model, job)
+            counters = {**model.last_run, "warm_compiles": len(compiles), "pixels": count_pixels(model, job)}
             counters["array_bytes"] = max(held)
-            timings.append(Timing(job.name, str(job), warm, cold, peak_bytes(), counters, median(engine[-repeats:])))
+            whole, first = map(median, zip(*engine[-repeats:], strict=True))
+            timings.append(Timing(job.name, str(job), warm, cold, peak_bytes(), counters, whole, first))
             if trace:
                 with jax.profiler.trace(trace / job.name, create_perfetto_trace=True):
                     answer(model, job)

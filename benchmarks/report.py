@@ -53,4 +53,4 @@ class Outcome:
         for figure in self.figures:
             figures.add_row(figure.name, f"{figure.value:.4g} {figure.unit}", figure.verdict)
         console.print(f"\n{name}: {self.setting}\n", style="bold")
-        console.print(timings, "", figures)
+        console.print(*([timings, ""] if self.timings else []), figures)

@@ -81,10 +81,11 @@ class Subject:
         return 2 * (patches * per_patch + prefill_tokens * per_prefill + decode_tokens * self.step_weights)
 
 
-def thin_subject(folder: Path) -> Subject:
-    """LLaVA's token counts, with next to no arithmetic."""
-    shape = replace(LLAVA_7B, decoder=Stack(1, 16, 1, 16), key_value_heads=1, vision=Stack(2, 16, 1, 16), words=960)
-    return Subject("llava", str(write_folder("llava", shape, folder)), shape, "float32")
+def thin_subject(family: str, layers: int, folder: Path) -> Subject:
+    """The family's token counts, with next to no arithmetic."""
+    thin = Stack(2, 16, 1, 16)
+    shape = replace(FULL_SIZE[family], decoder=replace(thin, layers=layers), key_value_heads=1, vision=thin, words=960)
+    return Subject(family, str(write_folder(family, shape, folder)), shape, "float32")
 
 
 def random_subject(family: str, layers: int, dtype: str, folder: Path) -> Subject:

@@ -1,13 +1,12 @@
-"""What a measurement holds, and the fresh process that each one runs in."""
+"""What a measurement holds, and the clocks that it is read from."""
 
 import os
 import resource
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pkgutil import resolve_name
+from statistics import median
 from typing import Any
 
 import psutil
@@ -26,12 +25,18 @@ class Timing:
     counters: dict[str, int] = field(default_factory=dict)
     engine: float | None = None
     """The part of `warm` that is spent generating, without reading questions, scoring or plotting."""
+    first_result: float | None = None
+    """The part of `engine` that comes before its first result: in a stream, the first token."""
 
 
 def seconds(call: Callable[..., Any], *args: Any, **keywords: Any) -> float:
     start = time.perf_counter()
     call(*args, **keywords)
     return time.perf_counter() - start
+
+
+def median_seconds(repeats: int, call: Callable[..., Any], *args: Any) -> float:
+    return median(seconds(call, *args) for _ in range(repeats))
 
 
 def others_cpu_seconds() -> float:
@@ -42,13 +47,3 @@ def others_cpu_seconds() -> float:
 
 def peak_host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def call_by_name(name: str, *args: Any) -> Any:
-    return resolve_name(name)(*args)
-
-
-def isolated(name: str, *args: Any) -> Any:
-    """Call `module:function` in a new process, so that JAX and PyTorch never share memory or threads."""
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        return pool.submit(call_by_name, name, *args).result()

@@ -10,7 +10,7 @@ import jax
 from benchmarks.h100.rehearsal import rehearse
 from benchmarks.h100.report import summary
 from benchmarks.h100.target import h100_devices
-from benchmarks.inputs import ONE_WORD, caption_job, conversation_job, pope_job
+from benchmarks.inputs import CAPTION_TOKENS, ONE_WORD, caption_job, conversation_job, pope_job
 from benchmarks.subjects import VICUNA_7B, random_subject
 
 QWEN = "qwen2.5-vl"
@@ -29,7 +29,7 @@ def model(name: str, options: Namespace, scratch: Path) -> dict[str, Any]:
     if name == "pope":
         job = pope_job(scratch, images, ONE_WORD, options.pope)
     elif name == "captions":
-        job = caption_job(scratch, images)
+        job = caption_job(scratch, images, options.tokens or CAPTION_TOKENS)
     else:
         job = conversation_job(scratch, tokens)
     if (family, name) == (QWEN, "captions"):
