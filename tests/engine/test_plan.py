@@ -96,19 +96,18 @@ def test_a_length_is_given_up_only_where_its_padding_costs_less_than_a_compile(n
     padding = [round_up(each, kept) - each for each in needed]
     assert set(kept) <= set(needed) and min(padding) >= 0
     assert sum(padding) <= compile_tokens * (len(set(needed)) - len(kept))
-    assert len(kept) >= min(MOST_LENGTHS, len(set(needed)))
     if compile_tokens == 10**9:
-        assert len(kept) <= MOST_LENGTHS
+        assert kept == [max(needed)]
 
 
 def test_padding_is_cheap_on_a_gpu_and_dear_on_a_cpu():
-    jobs = [job(tokens, 1) for tokens in range(640, 1280, 64)]
+    jobs = [job(tokens, 1) for tokens in range(640, 1280, 64)] * 50
 
     def lengths(platform):
         plan = plan_for(jobs, Hardware(platform, 1, 1, 60 * 10**9, "bfloat16"), short=False)
         return len(kept_lengths([each.prompts.size for each in jobs], plan.compile_tokens))
 
-    assert (lengths("gpu"), lengths("cpu")) == (MOST_LENGTHS, len(jobs))
+    assert (lengths("gpu"), lengths("cpu")) == (MOST_LENGTHS, 10)
 
 
 def test_only_many_short_jobs_get_a_pool_of_their_own():

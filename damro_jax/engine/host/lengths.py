@@ -9,6 +9,8 @@ from damro_jax.engine.host.shapes import FEW_JOBS, coarse_bucket, fine_bucket
 from damro_jax.engine.host.tree_builder import PromptTree
 
 MOST_LENGTHS = 4
+# A compile is paid once and padding in every run, so one of the last few lengths goes only for this share of a compile.
+LAST_LENGTHS_SHARE = 0.01
 DEPTH_STEP = 128
 # Small calls come again and again, and each pays for its padding, so it may cost only this share of a compile.
 SMALL_CALL_SHARE = 0.1
@@ -17,9 +19,9 @@ SMALL_CALL_SHARE = 0.1
 def kept_lengths(needed: Iterable[int], compile_tokens: float) -> list[int]:
     """In order. Lengths are given up, cheapest first, for as long as their padding costs less than compiling them."""
     counts = Counter(needed)
-    while len(counts) > MOST_LENGTHS:
+    while len(counts) > 1:
         padding, short, long = min(((b - a) * counts[a], a, b) for a, b in pairwise(sorted(counts)))
-        if padding > compile_tokens:
+        if padding > compile_tokens * (1 if len(counts) > MOST_LENGTHS else LAST_LENGTHS_SHARE):
             break
         counts[long] += counts.pop(short)
     return sorted(counts)

@@ -103,7 +103,7 @@ class Footprint:
     def token_flops(self) -> int:
         """Roughly, to prefill one token."""
         width = self.config.hidden_size
-        layer = 2 * width * (4 * width + 3 * self.config.intermediate_size)
+        layer = 2 * width * (4 * width + 3 * self.config.intermediate_size + self.shape.tokens)
         return self.config.num_hidden_layers * layer // self.hardware.model_shards
 
     def slot(self, steps: int, wide: bool) -> int:
