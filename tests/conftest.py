@@ -35,6 +35,16 @@ def private_cache(tmp_path_factory):
     os.environ["DAMRO_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled kernel is mapped into memory apart, and XLA crashes at Linux's limit of 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        import jax
+
+        jax.clear_caches()
+
+
 @pytest.fixture(params=FAMILIES)
 def family(request):
     return request.param

@@ -4,7 +4,7 @@ import json
 import os
 import site
 import subprocess
-import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -18,11 +18,12 @@ def benchmarks(tmp_path, without, *arguments):
     for name, path in installed.items():
         if not name.startswith(without):
             (packages / name).symlink_to(path)
+    venv.create(tmp_path / "bare", symlinks=True)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     if "conversation" in arguments:
         environment["JAX_PLATFORMS"] = "cpu"
     return subprocess.run(
-        [sys.executable, "-S", "-m", "benchmarks", *map(str, arguments)],
+        [tmp_path / "bare/bin/python", "-m", "benchmarks", *map(str, arguments)],
         cwd=Path(__file__).parents[3],
         env=environment | {"PYTHONPATH": str(packages)},
         capture_output=True,
