@@ -73,7 +73,7 @@ def stream(model: Any, scratch: Path, count: int) -> Call:
 CASES: dict[str, tuple[str, Callable[[Any, Path, int], Call], int, str]] = {
     "mme": ("llava", mme, 16, "pictures"),
     "mme, LLaVA-NeXT": ("llava-next", mme, 8, "pictures"),
-    "mme, Qwen": ("qwen2.5-vl", mme, 4, "pictures"),
+    "mme, Qwen": ("qwen2.5-vl", mme, 8, "pictures"),
     "custom": ("llava", custom, 16, "prompts"),
     "custom, 5 beams": ("llava", partial(custom, beams=5), 16, "prompts"),
     "custom, own method": ("llava", partial(custom, method=MirrorContrast()), 16, "prompts"),
