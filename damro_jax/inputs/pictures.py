@@ -1,9 +1,10 @@
 """Reading pictures: any mode and orientation in, upright 8-bit RGB out."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO
 from os import SEEK_END, PathLike
 from typing import Any, cast
@@ -32,6 +33,7 @@ _TURNS = {
 }
 _QUARTER_TURNS = (5, 6, 7, 8)
 _JPEG_END = b"\xff\xd9"
+_IGNORE_PILLOW = ("ignore", None, Warning, re.compile(r"PIL\."), 0)
 
 
 def picture_name(picture: Picture) -> str:
@@ -71,6 +73,21 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 @contextmanager
+def _without_pillow_warnings() -> Iterator[None]:
+    """They are of damaged metadata, or of a size that we refuse.
+
+    Pictures are read in threads, where `catch_warnings` could restore another thread's filters and leave them for good.
+    """
+    filters = cast(list, warnings.filters)
+    filters.insert(0, _IGNORE_PILLOW)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The user may have reset the filters meanwhile.
+            filters.remove(_IGNORE_PILLOW)
+
+
+@contextmanager
 def _opened(picture: Picture) -> Iterator[Image.Image]:
     if not is_picture(picture):
         raise DamroError(
@@ -79,13 +96,12 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
     picture = as_picture(picture)
     name = picture_name(picture)
     try:
-        with ExitStack() as stack:
+        with _without_pillow_warnings(), ExitStack() as stack:
             if isinstance(picture, np.ndarray):
                 picture = _from_array(picture)
             elif not isinstance(picture, Image.Image):
                 source = BytesIO(picture) if isinstance(picture, bytes) else as_path(cast(str, picture))
-                with warnings.catch_warnings(action="ignore"):
-                    picture = stack.enter_context(Image.open(source))
+                picture = stack.enter_context(Image.open(source))
             width, height = picture.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -115,8 +131,7 @@ def _load(image: Image.Image) -> None:
     name = getattr(image, "filename", "")
     image.filename = ""  # type: ignore[attr-defined]
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of damaged metadata.
-            image.load()
+        image.load()
     finally:
         image.filename = name  # type: ignore[attr-defined]
 
@@ -124,8 +139,7 @@ def _load(image: Image.Image) -> None:
 def _orientation(image: Image.Image) -> int:
     """EXIF's number for the turn that the pixels still need. Damaged metadata spoils no picture."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            orientation = image.getexif().get(ExifTags.Base.Orientation)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Pillow raises whatever the junk leads it to.
         return 1
     return orientation if orientation in _TURNS else 1

@@ -1,3 +1,6 @@
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps, ImageSequence
@@ -95,6 +98,18 @@ def test_every_orientation_is_applied_once(name, mode, orientation, tmp_path):
 def test_junk_metadata_spoils_no_picture(name, junk, tmp_path):
     Image.fromarray(RGB).save(tmp_path / name, exif=junk, lossless=True)
     assert np.array_equal(read_image(tmp_path / name), RGB) and image_size(tmp_path / name) == (12, 8)
+
+
+def test_threads_show_no_warning_and_leave_none_turned_off(tmp_path, recwarn):
+    cut_short = b"Exif\0\0II*\0\x08\0\0\0\x05\0"
+    Image.effect_noise((300, 300), 64).save(path := tmp_path / "noise.jpg", exif=cut_short)
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(read_image, [path] * 200))
+    assert warnings.filters == before
+    assert not recwarn
+    with pytest.warns(UserWarning, match="Corrupt EXIF"), Image.open(path) as image:
+        image.getexif()
 
 
 def test_each_frame_of_an_animation_is_answered(tiny, photos, tmp_path):
