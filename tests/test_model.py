@@ -10,6 +10,7 @@ from PIL import Image
 
 from convert.reference import contrast
 from damro_jax import DamroError, Result
+from damro_jax.engine.host import jobs
 from tests.families.test_parity import PROMPT, close
 
 ANSWER = [400, 17, 400, 903, 55]
@@ -42,6 +43,16 @@ def test_an_answer_scores_what_it_was_generated_with(settings, tiny, photos):
     for result, score in zip(results, model.score(requests, results, **settings), strict=True):
         assert score.is_greedy
         assert score.logprobs == pytest.approx(result.logprobs, abs=1e-3)
+
+
+def test_a_long_answer_is_scored_in_parts_without_spelling_out_every_start(tiny, photos, monkeypatch):
+    model, answer = tiny("llava"), ANSWER * 2
+    whole = model.score(photos[0], PROMPT, answer, beta=0)
+    spelt = []
+    monkeypatch.setattr(jobs, "MAX_SHORT_ROWS", len(ANSWER))
+    monkeypatch.setattr(type(model.checkpoint.processor.tokenizer), "decode", lambda _, ids: spelt.extend(ids) or "")
+    assert model.score(photos[0], PROMPT, answer, beta=0).logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+    assert len(spelt) <= len(answer)
 
 
 @pytest.mark.parametrize("answer", [[10**6], [1.5], None])

@@ -101,7 +101,8 @@ class LoadedModel:
             short: answers are expected to be a few tokens. This changes speed, never results.
             batch_size: images in flight; by default as many as free memory holds.
             lengths: for each request, a fixed number of tokens, whatever they are.
-            given: for each request, the start of an answer. Its last token is scored, and another drawn in its place.
+            given: for each request, the start of an answer. Its last token is scored, and the result holds only the
+                token that is drawn in its place.
             probe: records something at every token.
             partial: also yield answers that are still growing.
         """

@@ -112,6 +112,9 @@ class RunningJob:
 
     def results(self, generation: Generation) -> Results:
         tokens, logprobs, _ = generation.beams[0]
+        if generation.given is not None:
+            # Every start of a scored answer is a request, so spelling each out would take quadratic time.
+            tokens = tokens[-1:]
         text = self.checked.processor.tokenizer.decode(tokens)
         text = before_stop(text, self.checked.decodings[generation.decoding].stop, growing=not generation.stop_reason)
         observed = jax.tree.map(lambda *steps: np.stack(steps), *generation.observed) if generation.observed else {}
