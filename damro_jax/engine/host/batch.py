@@ -14,7 +14,7 @@ from damro_jax.engine.device.state import Answers, Progress, SamplingParams
 from damro_jax.engine.device.vision import PictureBatch
 from damro_jax.engine.host.checks import CheckedRequests
 from damro_jax.engine.host.jobs import Generation, Job
-from damro_jax.engine.host.lengths import TreeLengths, kept_lengths, round_up
+from damro_jax.engine.host.lengths import TreeLengths, round_up, tile_lengths
 from damro_jax.engine.host.plan import Plan
 from damro_jax.engine.host.shapes import bucket, coarse_bucket, in_batches
 from damro_jax.engine.host.stops import stop_state, stop_table
@@ -70,9 +70,7 @@ class Packer:
         self._prompt_lengths, self._earlier_lengths = (
             TreeLengths(trees, self._processor.token_step, plan.compile_tokens) for trees in (prompts, earlier)
         )
-        columns = (each for batch in self.batches for each in zip(*(job.group.layouts for job in batch), strict=True))
-        longest_tiles = (max(map(self._processor.tile_tokens, layouts)) for layouts in columns)
-        self._tile_lengths = kept_lengths(longest_tiles, plan.compile_tokens)
+        self._tile_lengths = tile_lengths(self.batches, self._processor, plan.compile_tokens)
 
     def pack(self, jobs: Sequence[Job], pictures: Sequence[Sequence[LoadedPicture]]) -> Batch:
         leaf, edit, context = np.moveaxis(self._branches(jobs), -1, 0)

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from damro_jax.engine.host.jobs import Job
 from damro_jax.engine.host.shapes import FEW_JOBS, coarse_bucket, fine_bucket
 from damro_jax.engine.host.tree_builder import PromptTree
+from damro_jax.families.processor import Processor
 
 MOST_LENGTHS = 4
 # A compile is paid once and padding in every run, so one of the last few lengths goes only for this share of a compile.
@@ -29,6 +31,12 @@ def kept_lengths(needed: Iterable[int], compile_tokens: float) -> list[int]:
 
 def round_up(needed: int, kept: Sequence[int]) -> int:
     return kept[bisect_left(kept, needed)]
+
+
+def tile_lengths(batches: Sequence[Sequence[Job]], processor: Processor, compile_tokens: float) -> list[int]:
+    """The first pictures of a batch's jobs are encoded together, then the second, and so on."""
+    together = (each for jobs in batches for each in zip(*(job.group.layouts for job in jobs), strict=True))
+    return kept_lengths((max(map(processor.tile_tokens, layouts)) for layouts in together), compile_tokens)
 
 
 class TreeLengths:
