@@ -41,6 +41,12 @@ class Bench:
     def on_cpu(self) -> bool:
         return self.ceilings["platform"] == "cpu"
 
+    @property
+    def baseline_names(self) -> list[str]:
+        """PyTorch cannot use a TPU, and its CPU would be no fair match for one."""
+        default = ["released", "tuned", "cached"] if self.ceilings["platform"] == "gpu" else ["none"]
+        return self.size("baselines", cpu=["released", "best"], accelerator=default)
+
     def size(self, option: str, *, cpu: Any, accelerator: Any) -> Any:
         """The option's value, or this workload's default for the device."""
         return getattr(self.options, option) or (cpu if self.on_cpu else accelerator)
@@ -63,7 +69,7 @@ class Bench:
         return isolated(f"benchmarks.{function}", *args, python=self.python)
 
     def in_pytorch(self, function: str, *args: Any) -> list[Timing]:
-        if self.options.baselines == ["none"]:
+        if self.baseline_names == ["none"]:
             return []
         if not (find_spec("torch") and find_spec("transformers")):
             raise DamroError('the baselines need PyTorch: pip install ".[torch]", or pass --baselines none')
@@ -77,10 +83,8 @@ class Bench:
         return self.call("ours:time_jobs", subject, list(jobs), self.repeats, trace)
 
     def baselines(self, subject: Subject, job: Job, samples: dict[str, int]) -> list[Timing]:
-        default = ["released", "tuned", "cached"] if self.ceilings["platform"] == "gpu" else ["none"]
         best = "cached" if "cached" in samples else "tuned"
-        asked = self.size("baselines", cpu=["released", "best"], accelerator=default)
-        names = [best if name == "best" else name for name in asked]
+        names = [best if name == "best" else name for name in self.baseline_names]
         chosen = {name: self.options.sample or count for name, count in samples.items() if name in names}
         return self.in_pytorch("time_baselines", subject, job, chosen) if chosen else []
 

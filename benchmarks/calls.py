@@ -1,18 +1,22 @@
-"""The Python API's calls on the same pictures and prompt, each with as many tokens as the others."""
+"""Timing the Python API's calls."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import Job
 from benchmarks.ours import fresh_compiles, load
 from benchmarks.subjects import Subject
 from benchmarks.timing import Timing, median_seconds, seconds
+from damro_jax.reports.results_table import results_table
 from damro_jax.support.errors import DamroError
 
 PROMPT = "Describe this image in detail."
 
 
 def calls_on(model: Any, pictures: list[str], tokens: int) -> dict[str, Callable[[], Any]]:
+    """On the same pictures and prompt, each with as many tokens as the others."""
+
     def generate(*request: Any, **settings: Any) -> Any:
         results = model.generate(*request, max_new_tokens=tokens, **settings)
         if any(len(result.token_ids) < tokens for result in results):
@@ -65,3 +69,8 @@ def time_forward(subject: Subject, job: Job, repeats: int) -> Timing:
 
         cold = seconds(forward)
         return Timing("model.network", f"{len(job.requests)} images", median_seconds(repeats, forward), cold)
+
+
+def time_table(run: Path, work: str, repeats: int) -> Timing:
+    cold = seconds(results_table, [run])
+    return Timing("results_table, in Python", work, median_seconds(repeats, results_table, [run]), cold)

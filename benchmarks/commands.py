@@ -17,13 +17,12 @@ from benchmarks.inputs import caption_job, chair_files, conversation_job, image_
 from benchmarks.isolation import environment
 from benchmarks.report import Figure, Outcome
 from benchmarks.subjects import SMOLVLM
-from benchmarks.timing import Timing, seconds
+from benchmarks.timing import Timing
 from benchmarks.varied import chat
 from benchmarks.vocabulary import OBJECTS
 from damro_jax.attention_maps.consistency import PROMPT
 from damro_jax.cli import COMMANDS
 from damro_jax.inputs.settings import Sampling
-from damro_jax.reports.results_table import results_table
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import json_lines, write_file, write_json
 from damro_jax.tasks.base import Answer, Question
@@ -143,7 +142,7 @@ def tables(bench: Bench) -> Outcome:
     work = f"{len(METHODS)} methods on {3 * IMAGES * QUESTIONS_AN_IMAGE:,} questions"
     lines = [("table", str(run)), ("compare", str(run)), ("score", "pope", "--answers", str(run))]
     timings = [cold_and_warm(bench, line[0], work, partial(command, bench, *line), 3) for line in lines]
-    timings.append(cold_and_warm(bench, "results_table, in Python", work, partial(seconds, results_table, [run]), 3))
+    timings.append(bench.call("calls:time_table", run, work, bench.options.repeats or 3))
     figures = [Figure(timing.name, timing.warm, "s", at_most=5) for timing in timings]
     return Outcome("whole commands, with intervals", timings, figures)
 
