@@ -16,8 +16,9 @@ WIDENED_ROWS = 128
 # XLA's kernels for a few bfloat16 rows differ by version and processor; docs/performance.md has their rates.
 # Up to this many such rows are faster with the weights on the right.
 WEIGHTS_RIGHT_ROWS = 8 if jax.__version_info__ < (0, 11) and cpu_has["AVX2"] and not cpu_has["AVX512F"] else 0
+NEW_BFLOAT16_KERNELS = jax.__version_info__ >= (0, 12) and cpu_has.get("AVX512BF16", False)
 # Fewer such rows than this are slower than this many.
-LEAST_BFLOAT16_ROWS = 16 if jax.__version_info__ >= (0, 12) and cpu_has.get("AVX512BF16") else 2
+LEAST_BFLOAT16_ROWS = 16 if NEW_BFLOAT16_KERNELS else 2
 
 
 def platform() -> str:

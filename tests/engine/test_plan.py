@@ -15,6 +15,7 @@ from damro_jax.engine.host.lengths import MOST_LENGTHS, kept_lengths, round_up
 from damro_jax.engine.host.plan import Footprint, Hardware, make_plan
 from damro_jax.engine.host.shapes import group_by_shape, shape_of
 from damro_jax.methods.branches import Readout
+from damro_jax.nn import matmul
 from damro_jax.nn.config import DecoderConfig, VisionConfig
 from damro_jax.support.errors import DamroError
 
@@ -79,10 +80,13 @@ def test_a_plan_holds_its_jobs_within_the_memory(jobs, hardware, short, batch_si
         assert max(caches, plan.device_bytes) <= hardware.free_bytes
 
 
-def test_a_cpu_widens_its_cache_only_where_memory_allows():
+def test_a_cpu_widens_its_cache_only_where_that_is_faster_and_memory_allows(monkeypatch):
     def plan(gigabytes):
         return plan_for([job(3400, 10)] * 50, Hardware("cpu", 1, 1, gigabytes * 10**9, "bfloat16"), short=True)
 
+    monkeypatch.setattr(matmul, "NEW_BFLOAT16_KERNELS", True)
+    assert not plan(30).wide_cache
+    monkeypatch.setattr(matmul, "NEW_BFLOAT16_KERNELS", False)
     assert plan(30).wide_cache
     assert not plan(9).wide_cache
     with pytest.raises(DamroError, match="too little memory"):

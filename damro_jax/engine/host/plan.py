@@ -7,6 +7,7 @@ import numpy as np
 
 from damro_jax.engine.host.jobs import Job
 from damro_jax.engine.host.shapes import FEW_JOBS, LONG_LANES, JobShape, bucket, bucket_below
+from damro_jax.nn import matmul
 from damro_jax.nn.attention import QUERY_BLOCK
 from damro_jax.nn.config import DecoderConfig, TowerConfig
 from damro_jax.support.errors import DamroError
@@ -156,9 +157,10 @@ def _worth_widening(hardware: Hardware, jobs: int) -> bool:
     """JAX 0.10's CPU backend rewrites a 16-bit cache at every step.
 
     That is a small part of a conversation's step, but most of a batch's, so a batch spends the memory on float32 if it
-    can. Float16 would be widened anyway.
+    can. Only the new kernels read bfloat16 faster than float32. Float16 would be widened anyway.
     """
-    return hardware.platform == "cpu" and (jobs > FEW_JOBS or hardware.dtype == "float16")
+    slow_in_bfloat16 = jobs > FEW_JOBS and not matmul.NEW_BFLOAT16_KERNELS
+    return hardware.platform == "cpu" and (slow_in_bfloat16 or hardware.dtype == "float16")
 
 
 def make_plan(jobs: Sequence[Job], footprint: Footprint, *, short: bool, batch_size: int | None) -> Plan:
