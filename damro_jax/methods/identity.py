@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,13 @@ from damro_jax.methods.api.fields import Fields, leaf_arrays, with_leaves
 from damro_jax.methods.api.views import hooks_of
 from damro_jax.support.errors import DamroError
 
-T = TypeVar("T")
 PACKAGE = "damro_jax."
 # Stands for the lengths that vary from run to run. It is a prime that no model has as a width.
 SOME_LENGTH = 1031
 
 
 @dataclass(frozen=True)
-class Keyed(Generic[T]):
+class Keyed[T]:
     """An object as a static argument of a compiled program: JAX goes by the key, never by the object's own `==`."""
 
     value: T = field(compare=False)

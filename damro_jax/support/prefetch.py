@@ -4,12 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from itertools import islice
-from typing import TypeVar
-
-Value = TypeVar("Value")
 
 
-def prefetched(futures: Iterator[Future[Value]], ahead: int) -> Iterator[Value]:
+def prefetched[Value](futures: Iterator[Future[Value]], ahead: int) -> Iterator[Value]:
     """The results in order. `futures` must submit its work as it is iterated."""
     pending = deque(islice(futures, ahead))
     while pending:

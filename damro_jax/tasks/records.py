@@ -4,13 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from damro_jax.support.errors import DamroError
 from damro_jax.support.files import parse_json, read_text
 
-T = TypeVar("T")
-S = TypeVar("S")
 MAX_PROBLEMS_SHOWN = 20
 WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:\.0+)?")
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -48,7 +46,7 @@ class Problems:
     def add(self, message: str) -> None:
         self.found.append(message)
 
-    def each(self, convert: Callable[[S], T], items: Iterable[S]) -> list[T]:
+    def each[S, T](self, convert: Callable[[S], T], items: Iterable[S]) -> list[T]:
         """Convert the items that can be converted, and note the others."""
         converted = []
         for item in items:

@@ -7,14 +7,13 @@ import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from tqdm import tqdm
 
 from damro_jax.support.paths import cache_dir
 
-T = TypeVar("T")
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 FIRST_NOTICE_SECONDS = 3.0
 LATER_NOTICE_SECONDS = 15.0
@@ -61,10 +60,9 @@ def _write_on_every_host() -> None:
 
     write = compiler._cache_write
 
-    def write_here(key: str, seconds: float, name: str, backend: Any, program: Any, *callbacks: Any) -> None:
-        # JAX 0.10 also passes a program's callbacks, and keeps no program that has any.
-        if backend.process_index() == 0 or any(callbacks):
-            return write(key, seconds, name, backend, program, *callbacks)
+    def write_here(key: str, seconds: float, name: str, backend: Any, program: Any) -> None:
+        if backend.process_index() == 0:
+            return write(key, seconds, name, backend, program)
         with contextlib.suppress(OSError):
             compilation_cache.put_executable_and_time(key, name, program, backend, int(seconds))
 
@@ -81,7 +79,7 @@ class CompileNotices:
         self._finished = threading.Event()
         self._listen()
 
-    def during(self, steps: Iterator[T]) -> Iterator[T]:
+    def during[T](self, steps: Iterator[T]) -> Iterator[T]:
         """What the caller compiles between two steps is not ours to report."""
         while True:
             self._current.notices = self
