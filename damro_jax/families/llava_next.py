@@ -76,8 +76,8 @@ class LlavaNextProcessor(LlavaProcessor):
         if shown is not None:
             return [*feature_rows(shown), newline] if shown else []
         across, down, left, top = layout
-        patches = np.array(feature_rows(across * down * self.tokens_per_tile, first=self.tokens_per_tile))
-        patches = patches.reshape(down, across, self.grid, self.grid).swapaxes(1, 2).reshape(down * self.grid, -1)
+        rows = np.array(feature_rows(across * down * self.tokens_per_tile, first=self.tokens_per_tile))
+        patches = rows.reshape(down, across, self.grid, self.grid).swapaxes(1, 2).reshape(down * self.grid, -1)
         patches = patches[top : len(patches) - top, left : patches.shape[1] - left]
         lines = np.pad(patches, ((0, 0), (0, 1)), constant_values=newline)
         return feature_rows(self.tokens_per_tile) + lines.ravel().tolist()

@@ -182,7 +182,7 @@ class Processor:
         return ids
 
     def with_pictures(self, template: Sequence[int], layouts: Sequence[Layout], shown: int | None) -> np.ndarray:
-        parts, done = [], 0
+        parts, done = list[np.ndarray](), 0
         for place in (place for place, item in enumerate(template) if item < 0):
             number = -1 - template[place]
             items = self.picture_items(layouts[number], shown)

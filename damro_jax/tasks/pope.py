@@ -131,7 +131,8 @@ class Pope(YesNoTask):
 
     def published(self, family: str, method: str, top_tokens: int = 0) -> Figures:
         top = published.POPE_TOP.get(top_tokens)
-        rows = dict(zip(self.paper_splits, [top] if top else published.POPE[family].get(method, ()), strict=False))
+        found = [top] if top else published.POPE[family].get(method, ())
+        rows: dict[str, tuple[float, ...]] = dict(zip(self.paper_splits, found, strict=False))
         if len(rows) == len(self.paper_splits):
             rows["mean"] = tuple(np.mean(list(rows.values()), 0).tolist())
         metrics = ("precision", "recall", "f1", "accuracy")

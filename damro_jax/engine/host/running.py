@@ -35,7 +35,7 @@ def _follow_search(generation: Generation, step: SearchStep, token: int, logprob
     if step.best_parent >= 0:
         generation.best = extended(step.best_parent, token, logprob), _stop_reason(generation, int(step.best_status))
     generation.beams = list(map(extended, step.parents, step.tokens, step.logprobs, step.totals))
-    generation.finished = list(step.finished)
+    generation.finished = list(map(float, step.finished))
     if status != Status.GOING:
         assert generation.best
         best, generation.stop_reason = generation.best
