@@ -14,6 +14,8 @@ FEW_ROWS = 128
 # Weight rows widened at a time: small enough to stay in a core's cache.
 WIDENED_ROWS = 128
 # XLA's kernels for a few bfloat16 rows differ by version and processor; docs/performance.md has their rates.
+# Up to this many such rows are faster with the weights on the right.
+WEIGHTS_RIGHT_ROWS = 8 if jax.__version_info__ < (0, 12) and cpu_has["AVX2"] and not cpu_has["AVX512F"] else 0
 NEW_BFLOAT16_KERNELS = jax.__version_info__ >= (0, 12) and cpu_has.get("AVX512BF16", False)
 # Fewer such rows than this are slower than this many.
 LEAST_BFLOAT16_ROWS = 16 if NEW_BFLOAT16_KERNELS else 2
@@ -49,10 +51,10 @@ def project(x: Float[Array, "*rows D"], weight: Shaped[Array, "F D"], *, rounded
 
 
 def _on_cpu(rows: Array, weight: Array) -> Array:
-    count = len(rows)
-    product = dot if count > FEW_ROWS else dot_streaming
+    count, is_bfloat16 = len(rows), weight.dtype == jnp.bfloat16
+    product = dot if count > FEW_ROWS or (is_bfloat16 and count <= WEIGHTS_RIGHT_ROWS) else dot_streaming
     # A single row would make XLA widen all the weights first.
-    least = LEAST_BFLOAT16_ROWS if weight.dtype == jnp.bfloat16 else 2
+    least = LEAST_BFLOAT16_ROWS if is_bfloat16 else 2
     return product(jnp.pad(rows, ((0, max(0, least - count)), (0, 0))), weight)[:count]
 
 

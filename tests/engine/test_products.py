@@ -7,8 +7,9 @@ import pytest
 from damro_jax.nn import matmul
 
 
-@pytest.mark.parametrize("least_rows", [2, 16])
-def test_few_bfloat16_rows(least_rows, monkeypatch):
+@pytest.mark.parametrize(("weights_right_rows", "least_rows"), [(0, 2), (8, 2), (0, 16)])
+def test_few_bfloat16_rows(weights_right_rows, least_rows, monkeypatch):
+    monkeypatch.setattr(matmul, "WEIGHTS_RIGHT_ROWS", weights_right_rows)
     monkeypatch.setattr(matmul, "LEAST_BFLOAT16_ROWS", least_rows)
     random = np.random.default_rng(0)
     weight = random.integers(-4, 5, (24, 32))
