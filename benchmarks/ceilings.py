@@ -26,6 +26,9 @@ def measure() -> dict[str, Any]:
     def transposed_products(few: Any, lefts: list[Any]) -> list[Any]:
         return [dot_streaming(few, left) for left in lefts]
 
+    def vector_products(vector: Any, lefts: list[Any]) -> list[Any]:
+        return [left @ vector for left in lefts]
+
     flops, bandwidth = {}, []
     for dtype in ("bfloat16", "float32"):
         left, right = (jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((rows, 4096), (4096, 11008)))
@@ -34,8 +37,9 @@ def measure() -> dict[str, Any]:
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
             some = rights[: copies // 8]
             flops[dtype] = 2 * rows * right.size * len(some) / best_seconds(products, left, some)
-            # Which side the weights are read faster on depends on the device.
-            for read in (partial(products, left[:2]), partial(transposed_products, right[:2])):
+            # Which form reads the weights fastest depends on the device, and on the version of JAX.
+            forms = (products, left[:2]), (transposed_products, right[:2]), (vector_products, right[0])
+            for read in (partial(*form) for form in forms):
                 bandwidth.append(right.nbytes * len(rights) / best_seconds(read, rights))
         del rights, some
     return ceilings | {"flops": flops | {"float16": flops["bfloat16"]}, "bandwidth": max(bandwidth)}
