@@ -1,6 +1,5 @@
 """What this device can do at best, measured with nothing but large products."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -37,9 +36,8 @@ def measure() -> dict[str, Any]:
         with jax.default_matmul_precision("highest" if dtype == "float32" else "default"):
             some = rights[: copies // 8]
             flops[dtype] = 2 * rows * right.size * len(some) / best_seconds(products, left, some)
-            # Which form reads the weights fastest depends on the device, and on the version of JAX.
-            forms = (products, left[:2]), (transposed_products, right[:2]), (vector_products, right[0])
-            for read in (partial(*form) for form in forms):
-                bandwidth.append(right.nbytes * len(rights) / best_seconds(read, rights))
+        # Which form reads the weights fastest depends on the device, and on the version of JAX.
+        for read, few in ((products, left[:2]), (transposed_products, right[:2]), (vector_products, right[0])):
+            bandwidth.append(right.nbytes * len(rights) / best_seconds(read, few, rights))
         del rights, some
     return ceilings | {"flops": flops | {"float16": flops["bfloat16"]}, "bandwidth": max(bandwidth)}
