@@ -14,11 +14,12 @@ FEW_ROWS = 128
 # Weight rows widened at a time: small enough to stay in a core's cache.
 WIDENED_ROWS = 128
 # XLA's kernels for a few bfloat16 rows differ by version and processor; docs/performance.md has their rates.
+ONLY_AVX2 = cpu_has["AVX2"] and not cpu_has["AVX512F"]
 # Up to this many such rows are faster with the weights on the right.
-WEIGHTS_RIGHT_ROWS = 8 if jax.__version_info__ < (0, 12) and cpu_has["AVX2"] and not cpu_has["AVX512F"] else 0
+WEIGHTS_RIGHT_ROWS = 8 if jax.__version_info__ < (0, 12) and ONLY_AVX2 else 0
 NEW_BFLOAT16_KERNELS = jax.__version_info__ >= (0, 12) and cpu_has.get("AVX512BF16", False)
 # Fewer such rows than this are slower than this many.
-LEAST_BFLOAT16_ROWS = 16 if NEW_BFLOAT16_KERNELS else 2
+LEAST_BFLOAT16_ROWS = 16 if NEW_BFLOAT16_KERNELS else 8 if ONLY_AVX2 and not WEIGHTS_RIGHT_ROWS else 2
 
 
 def platform() -> str:
@@ -60,7 +61,7 @@ def _on_cpu(rows: Array, weight: Array) -> Array:
 
 def _widened_on_cpu(rows: Array, weight: Array) -> Array:
     """Float16 and int8 have no CPU kernel, and XLA would keep a widened copy of every weight beside the loop."""
-    wide = jnp.bfloat16 if rows.dtype == jnp.bfloat16 else jnp.float32
+    wide = jnp.bfloat16 if rows.dtype == jnp.bfloat16 and not ONLY_AVX2 else jnp.float32
     rows = rows.astype(wide)
     blocks = weight.reshape(-1, math.gcd(len(weight), WIDENED_ROWS), weight.shape[1])
     products = lax.map(lambda block: _on_cpu(rows, block.astype(wide)), blocks)

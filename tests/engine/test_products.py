@@ -7,7 +7,7 @@ import pytest
 from damro_jax.nn import matmul
 
 
-@pytest.mark.parametrize(("weights_right_rows", "least_rows"), [(0, 2), (8, 2), (0, 16)])
+@pytest.mark.parametrize(("weights_right_rows", "least_rows"), [(0, 2), (8, 2), (0, 8), (0, 16)])
 def test_few_bfloat16_rows(weights_right_rows, least_rows, monkeypatch):
     monkeypatch.setattr(matmul, "WEIGHTS_RIGHT_ROWS", weights_right_rows)
     monkeypatch.setattr(matmul, "LEAST_BFLOAT16_ROWS", least_rows)
