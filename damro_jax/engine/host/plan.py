@@ -154,9 +154,9 @@ def _prefill_batch(footprint: Footprint, most: int) -> int:
 
 
 def _worth_widening(hardware: Hardware, jobs: int) -> bool:
-    """JAX 0.10's CPU backend rewrites a 16-bit cache at every step.
+    """A CPU is slow with a 16-bit cache.
 
-    That is a small part of a conversation's step, but most of a batch's, so a batch spends the memory on float32 if it
+    Reading it is a small part of a conversation's step, but most of a batch's, so a batch spends the memory on float32 if it
     can. Only the new kernels read bfloat16 faster than float32. Float16 would be widened anyway.
     """
     slow_in_bfloat16 = jobs > FEW_JOBS and not matmul.NEW_BFLOAT16_KERNELS
