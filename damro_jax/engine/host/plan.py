@@ -156,8 +156,8 @@ def _prefill_batch(footprint: Footprint, most: int) -> int:
 def _worth_widening(hardware: Hardware, jobs: int) -> bool:
     """A CPU is slow with a 16-bit cache.
 
-    Reading it is a small part of a conversation's step, but most of a batch's, so a batch spends the memory on float32 if it
-    can. Only the new kernels read bfloat16 faster than float32. Float16 would be widened anyway.
+    Reading it is a small part of a conversation's step, but most of a batch's, so a batch spends the memory on
+    float32 if it can. Only the new kernels read bfloat16 faster than float32. Float16 would be widened anyway.
     """
     slow_in_bfloat16 = jobs > FEW_JOBS and not matmul.NEW_BFLOAT16_KERNELS
     return hardware.platform == "cpu" and (slow_in_bfloat16 or hardware.dtype == "float16")
