@@ -14,12 +14,13 @@ FEW_ROWS = 128
 # Weight rows widened at a time: small enough to stay in a core's cache.
 WIDENED_ROWS = 128
 # XLA's kernels for a few bfloat16 rows differ by version and processor; docs/performance.md has their rates.
+NEW_KERNELS = jax.__version_info__ >= (0, 12)
 ONLY_AVX2 = cpu_has["AVX2"] and not cpu_has["AVX512F"]
 # Up to this many such rows are faster with the weights on the right.
-WEIGHTS_RIGHT_ROWS = 8 if jax.__version_info__ < (0, 12) and ONLY_AVX2 else 0
-NEW_BFLOAT16_KERNELS = jax.__version_info__ >= (0, 12) and cpu_has.get("AVX512BF16", False)
+WEIGHTS_RIGHT_ROWS = 8 if ONLY_AVX2 and not NEW_KERNELS else 0
+NEW_BFLOAT16_KERNELS = NEW_KERNELS and cpu_has.get("AVX512BF16", False)
 # Fewer such rows than this are slower than this many.
-LEAST_BFLOAT16_ROWS = 16 if NEW_BFLOAT16_KERNELS else 8 if ONLY_AVX2 and not WEIGHTS_RIGHT_ROWS else 2
+LEAST_BFLOAT16_ROWS = 16 if NEW_BFLOAT16_KERNELS else 8 if NEW_KERNELS and ONLY_AVX2 else 2
 
 
 def platform() -> str:
